@@ -1,0 +1,3 @@
+#include "module.h"
+
+int torchshare::python::add_cuda(PyObject*) { return 0; }

@@ -1,0 +1,26 @@
+// The extension's entry point.
+#include "module.h"
+
+namespace torchshare::python {
+
+PyObject* raise(const char* kind, const char* text) {
+  PyObject* errors = PyImport_ImportModule("torchshare.errors");
+  if (!errors) return nullptr;
+  if (PyObject* type = PyObject_GetAttrString(errors, kind)) {
+    PyErr_SetString(type, text);
+    Py_DECREF(type);
+  }
+  Py_DECREF(errors);
+  return nullptr;
+}
+
+}  // namespace torchshare::python
+
+PyMODINIT_FUNC PyInit__native() {
+  using namespace torchshare::python;
+  static PyModuleDef definition = {
+      PyModuleDef_HEAD_INIT, "torchshare._native", nullptr, -1, nullptr, nullptr, nullptr, nullptr, nullptr};
+  PyObject* module = PyModule_Create(&definition);
+  if (module && (add_cuda(module) < 0)) Py_CLEAR(module);
+  return module;
+}
