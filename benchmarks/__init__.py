@@ -1,0 +1,1 @@
+"""Benchmarks of torchshare. Each runs from the checkout as `python -m benchmarks.NAME`."""

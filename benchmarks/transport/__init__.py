@@ -1,0 +1,27 @@
+"""How fast tensors cross processes with torchshare, beside every other way: `python -m benchmarks.transport`.
+
+Method
+------
+A *trial* measures one peer on one message, in processes forked for it alone from a *host* that has
+imported torch. Only torchshare's trials import torchshare, after the fork, so each starts with an
+empty heap. Ray cannot fork: its trials share a cluster, in a network namespace that has only loopback.
+
+A *row* is a set of trials that are compared. They take turns, once a round and starting one further
+on each round, so a drift of the machine reaches all alike. A cell is the median of its rounds, and a
+target is a ratio of cells of one row.
+
+Every message is freshly made unless its row says otherwise, with a serial number in all its values.
+The consumer gets tensors back, reads every page, and fails the trial on a wrong, lost or repeated
+number. Making and checking are the same code for every peer, and are inside the timing; the `no-send`
+column is their cost alone. A queue has a depth of four, every process has one torch thread,
+nothing is pinned to a core, and each timed trial warms up first.
+
+Where things are
+----------------
+suites     the rows and their targets          payloads   making and checking messages
+trial      what a trial is, and its outcome    peers      how each peer is used
+runner     hosts, and the taking of turns      links      producers and consumer, over a channel
+host       the process that runs trials        ray_link   the same over Ray
+report     tables and JSON                     measures   throughput, latency and the cost of a send
+plots      figures                             memory     peak memory and the heap's residency
+"""
