@@ -8,7 +8,8 @@ empty heap. Ray cannot fork: its trials share a cluster, in a network namespace 
 
 A *row* is a set of trials that are compared. They take turns, once a round and starting one further
 on each round, so a drift of the machine reaches all alike. A cell is the median of its rounds, and a
-target is a ratio of cells of one row.
+target is a ratio of cells of one row. The 256 MiB rows of every peer and the memory suites have one
+round unless `--rounds` asks for more. Ray's idle daemons run beside the other peers of its suites.
 
 Every message is freshly made unless its row says otherwise, with a serial number in all its values.
 The consumer gets tensors back, reads every page, and fails the trial on a wrong, lost or repeated

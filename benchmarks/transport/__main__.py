@@ -36,7 +36,7 @@ def _parse_arguments() -> argparse.Namespace:
     add("--rows", default="*", metavar="ROW,..", help="names from --list; * and ? are wildcards")
     add("--peers", type=_some_of(PEERS), default=PEERS, metavar="PEER,..", help=", ".join(PEERS))
     add("--rounds", type=int, help="turns for each trial (default: 1 to 5, by suite)")
-    add("--seconds", type=float, help="how long a trial measures, after its warm-up (default: 0.2)")
+    add("--seconds", type=float, help="how long a trial measures, after its warm-up (default: 0.1 or 0.2)")
     add(
         "--quick",
         action="store_true",
@@ -53,7 +53,7 @@ def _parse_arguments() -> argparse.Namespace:
     if any(value is not None and value <= 0 for value in (args.rounds, args.seconds)):
         parser.error("--rounds and --seconds must be above 0")
     args.rounds = args.rounds or (1 if args.quick else None)
-    args.seconds = args.seconds or (0.005 if args.quick else 0.2)
+    args.seconds = args.seconds or (0.005 if args.quick else None)
     return args
 
 
@@ -67,13 +67,13 @@ def _choose(args: argparse.Namespace, peers: set[str]) -> list[Suite]:
     suites = []
     for suite in SUITES:
         rows = [
-            row._replace(cells=cells)
+            row._replace(cells=cells, rounds=args.rounds or row.rounds)
             for row in suite.rows
             if _is_chosen(row, args)
             and (cells := {column: trial for column, trial in row.cells.items() if trial.peer in peers})
         ]
         if rows and suite.name in args.only:
-            suites.append(suite._replace(rows=rows, rounds=args.rounds or suite.rounds))
+            suites.append(suite._replace(rows=rows, seconds=args.seconds or suite.seconds))
     return suites
 
 
@@ -81,7 +81,7 @@ def _run(suite: Suite, runner: Runner) -> report.Report:
     results = []
     for row in suite.rows:
         start = time.monotonic()
-        results.append(report.Result(row, runner.run_row(row, suite.rounds)))
+        results.append(report.Result(row, runner.run_row(row, row.rounds or suite.rounds, suite.seconds)))
         print(f"{suite.name}/{row.name}: {time.monotonic() - start:.1f} s", file=sys.stderr, flush=True)
     return report.Report(suite, results)
 
@@ -90,7 +90,6 @@ def _save(reports: list[report.Report], notes: list[str], args: argparse.Namespa
     """Called after each suite, so that an interrupted run keeps what it has."""
     document = {
         "machine": report.machine(),
-        "seconds": args.seconds,
         "transports": report.transports(reports),
         "notes": notes,
         "suites": report.records(reports),
@@ -127,7 +126,7 @@ def main() -> int:
     args.out.mkdir(parents=True, exist_ok=True)
     print(", ".join(f"{name} {fact}" for name, fact in report.machine().items()), *notes, "", sep="\n")
     reports: list[report.Report] = []
-    with closing(Runner(args.seconds)) as runner:
+    with closing(Runner()) as runner:
         for suite in suites:
             reports.append(_run(suite, runner))
             print(report.tables(reports[-1]), flush=True)

@@ -4,11 +4,11 @@ from pathlib import Path
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter
+from matplotlib.ticker import EngFormatter, FuncFormatter
 
-from .report import Report, Result, time_text
+from .report import Report, Result
 from .suites import OURS, size_text
-from .trial import MIB, TENSORDICT, TORCH
+from .trial import TENSORDICT, TORCH
 
 BLUE, GREY = "#1467d2", "#8b929b"
 
@@ -64,9 +64,9 @@ def _sizes(results: list[Result]) -> Axes:
     if 0 in sizes and (empty := results[sizes.index(0)].best(TORCH)):
         axes.axhline(empty, color="black", linestyle="--", linewidth=1, label="empty message")
     axes.set(xscale="log", yscale="log")
-    axes.set_xticks([64 * 16**power for power in range(6)] + [256 * MIB])
+    axes.set_xticks([256 * 16**power for power in range(6)])
     axes.xaxis.set_major_formatter(FuncFormatter(lambda size, _: size_text(int(size))))
-    axes.yaxis.set_major_formatter(FuncFormatter(lambda seconds, _: time_text(seconds)))
+    axes.yaxis.set_major_formatter(EngFormatter("s"))
     axes.minorticks_off()
     axes.grid(color="#e8e8e8")
     if axes.lines:
@@ -75,15 +75,13 @@ def _sizes(results: list[Result]) -> Axes:
 
 
 def _dots(report: Report) -> Axes:
-    in_bytes = report.suite.unit == "bytes"
     axes = _axes(f"{report.suite.title} (lower is better)", 1.4 + 0.4 * len(report.results))
     for rank, (name, (columns, colour)) in enumerate(SERIES.items()):
         costs = [result.best(columns) for result in report.results]
         if points := [(cost, line + (rank - 2) * 0.08) for line, cost in enumerate(costs) if cost]:
             axes.plot(*zip(*points, strict=True), "o", color=colour, label=name)
     axes.set_xscale("log")
-    text = (lambda nbytes: f"{nbytes / MIB:.3g} MiB") if in_bytes else time_text
-    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: text(value)))
+    axes.xaxis.set_major_formatter(EngFormatter("B" if report.suite.unit == "bytes" else "s"))
     axes.minorticks_off()
     axes.set_yticks(range(len(report.results)), [result.row.title for result in report.results])
     axes.invert_yaxis()

@@ -57,7 +57,7 @@ def _digits(number: float) -> str:
     return f"{number:.0f}" if number >= 100 else f"{number:#.3g}".rstrip(".")
 
 
-def time_text(seconds: float) -> str:
+def _time_text(seconds: float) -> str:
     scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
     return f"{_digits(seconds * scale)} {unit}"
 
@@ -69,7 +69,9 @@ def percentile_99(cell: Cell) -> float | None:
 
 def _latency_text(cell: Cell) -> str:
     tail = percentile_99(cell)
-    return f"{time_text(cell.value)} / " + (time_text(tail) if tail else f"{time_text(max(cell.samples))}*")
+    return f"{_time_text(cell.value)} / " + (
+        _time_text(tail) if tail else f"{_time_text(max(cell.samples))}*"
+    )
 
 
 class Unit(NamedTuple):
@@ -79,7 +81,7 @@ class Unit(NamedTuple):
 
 
 UNITS = {
-    "time": Unit("time for each", "seconds", lambda cell: time_text(cell.value)),
+    "time": Unit("time for each", "seconds", lambda cell: _time_text(cell.value)),
     "latency": Unit("median / 99th percentile; * is the slowest of under 100", "seconds", _latency_text),
     "bytes": Unit("growth", "bytes", lambda cell: f"{cell.value / MIB:,.1f} MiB"),
     "share": Unit("at the worst moment", "share", lambda cell: f"{cell.value:.3f}"),
@@ -185,6 +187,7 @@ def records(reports: list[Report]) -> dict[str, Any]:
         report.suite.name: {
             "title": report.suite.title,
             "unit": UNITS[report.suite.unit].stored,
+            "trial_seconds": report.suite.seconds,
             "rows": {result.row.name: _result_record(result) for result in report.results},
         }
         for report in reports

@@ -93,18 +93,17 @@ def _time_import() -> Outcome:
 
 
 class Runner:
-    def __init__(self, seconds: float) -> None:
-        self.seconds = seconds
+    def __init__(self) -> None:
         self.hosts: dict[str, Host] = {}
 
-    def run_row(self, row: Row, rounds: int) -> dict[str, Cell]:
+    def run_row(self, row: Row, rounds: int, seconds: float) -> dict[str, Cell]:
         cells = {column: Cell([]) for column in row.cells}
         columns = list(cells)
         for turn in range(rounds):
             first = turn % len(columns)
             for column in columns[first:] + columns[:first]:
                 if not cells[column].error:
-                    cells[column].rounds.append(self._run(row.cells[column]))
+                    cells[column].rounds.append(self._run(row.cells[column]._replace(seconds=seconds)))
         return cells
 
     def _run(self, trial: Trial) -> Outcome:
@@ -113,7 +112,7 @@ class Runner:
         library = _library(trial.peer)
         if library not in self.hosts:
             self.hosts[library] = Host(library)
-        return self.hosts[library].run(trial._replace(seconds=self.seconds))
+        return self.hosts[library].run(trial)
 
     def close(self) -> None:
         for host in self.hosts.values():

@@ -24,6 +24,7 @@ class Row(NamedTuple):
     title: str
     cells: dict[str, Trial]
     targets: tuple[Target, ...] = ()
+    rounds: int | None = None  # None is the suite's
 
 
 class Suite(NamedTuple):
@@ -32,6 +33,7 @@ class Suite(NamedTuple):
     unit: str  # a key of report.UNITS
     rounds: int
     rows: list[Row]
+    seconds: float = 0.2  # how long a trial measures, after its warm-up
 
 
 def size_text(nbytes: int) -> str:
@@ -52,7 +54,9 @@ class Case(NamedTuple):
         return Trial(measure, peer, self.message, self.channel, self.producers, **options)
 
     def row(self, measure: str, peers: Iterable[str], *targets: Target) -> Row:
-        return Row(self.name, self.title, {peer: self.trial(measure, peer) for peer in peers}, targets)
+        cells = {peer: self.trial(measure, peer) for peer in peers}
+        # One round of every peer takes over half a minute at this size.
+        return Row(self.name, self.title, cells, targets, 1 if self.message.size >= 256 * MIB else None)
 
 
 def dense(nbytes: int, producers: int = 1) -> Case:
@@ -104,7 +108,7 @@ def _sizes() -> Suite:
     for nbytes in (64, 4 * KIB, 32 * KIB, 64 * KIB, MIB, 16 * MIB, 256 * MIB):
         numpy = AHEAD_OF_NUMPY if nbytes >= 64 * KIB else NEAR_NUMPY
         rows.append(dense(nbytes).row("throughput", EVERYONE + FLOORS, numpy, *AHEAD_OF_STORES))
-    return Suite("sizes", "Dense tensors against every peer", "time", 3, rows)
+    return Suite("sizes", "Dense tensors against every peer", "time", 3, rows, seconds=0.1)
 
 
 def _kinds() -> Suite:
@@ -113,13 +117,13 @@ def _kinds() -> Suite:
     rows = [case.row("throughput", EVERYONE + FLOORS, *AHEAD_OF_STORES) for case in small]
     rows += [case.row("throughput", EVERYONE + FLOORS, AHEAD_OF_NUMPY, *AHEAD_OF_STORES) for case in large]
     rows.append(TWO_WORKERS.row("throughput", (*LOADER_PEERS, "memcpy"), AHEAD_OF_NUMPY))
-    return Suite("kinds", "Other messages against every peer", "time", 3, rows)
+    return Suite("kinds", "Other messages against every peer", "time", 3, rows, seconds=0.1)
 
 
 def _latency() -> Suite:
     cases = [*map(dense, (64, 64 * KIB, MIB, 16 * MIB, 256 * MIB)), SMALL_COO, STATE, SHARED]
     rows = [EMPTY.row("latency", (*OURS, "torch-fd")), *(case.row("latency", EVERYONE) for case in cases)]
-    return Suite("latency", "Round trips", "latency", 2, rows)
+    return Suite("latency", "Round trips", "latency", 2, rows, seconds=0.1)
 
 
 def _memory() -> Suite:
