@@ -1,0 +1,66 @@
+"""The C++ extension. csrc/heap/layout.h explains the heap's terms and rules."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar, final
+
+_T = TypeVar("_T")
+
+MAX_MEMBERS: int
+MAX_RECORDS: int
+cuda: Any
+
+@final
+class Hold:
+    """This process's hold on a block or a channel, until it is dropped. A block's is a writable buffer."""
+
+    @property
+    def heap(self) -> Heap: ...
+    @property
+    def address(self) -> int: ...
+    @property
+    def length(self) -> int: ...
+    keepsake: object  # lives as long as the hold
+
+    def issue(self, channel: bytes | None, /) -> bytes:
+        """A ticket that pins the record while it is unread on the channel of that name."""
+    def wrapper(self) -> Any:
+        """The adopted object while it lives, else None."""
+    def adopt(self, candidate: _T, /) -> _T:
+        """Make `candidate` the wrapper unless there is one, in one step. Returns the wrapper."""
+    def alone(self) -> bool:
+        """Whether nothing but this process pins the record."""
+    def name(self) -> bytes:
+        """A channel's name, for `issue`."""
+    def keep_unread(self) -> None:
+        """Let a channel's tickets outlive it."""
+
+@final
+class Heap:
+    """This process's membership of a heap, until it and its holds are dropped."""
+
+    @property
+    def id(self) -> int: ...
+    def allocate(self, length: int, source: int, /) -> Hold:
+        """A new block, with `length` bytes copied from the address `source` unless that is 0."""
+    def redeem(self, ticket: bytes, /) -> Hold | None:
+        """What the ticket pins, or None if it is of another heap."""
+    def cancel(self, ticket: bytes, /) -> None: ...
+    def open_channel(self, inode: int, /) -> Hold: ...
+    def reserve_seat(self) -> tuple[int, bytes]:
+        """A new descriptor of the heap, and the name of a channel that is open for as long as it is."""
+    def reopen(self) -> int: ...
+    def set_limits(self, max_bytes: int, max_idle_bytes: int, /) -> None: ...
+    def stats(self) -> dict[str, int]: ...
+    def trim(self) -> None: ...
+    def can_punch(self) -> bool: ...
+    def in_use(self) -> bool:
+        """Whether this process holds any block."""
+
+def create() -> Heap: ...
+def attach(descriptor: int, /) -> Heap: ...
+def origin(ticket: bytes, /) -> tuple[int, int, int]:
+    """The ticket's heap id, and the pid and descriptor under which its sender has that heap open."""
+
+def scan(
+    root: object, actions: Mapping[type, int], budget: int, /
+) -> tuple[Sequence[Any], Sequence[Any]] | None: ...

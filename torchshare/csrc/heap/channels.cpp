@@ -1,0 +1,142 @@
+// Channels and the tickets that travel on them.
+#include <chrono>
+
+#include "heap.h"
+#include "procfs.h"
+
+namespace torchshare::heap {
+namespace {
+
+constexpr uint64_t kMillisecondsBetweenLooks = 1000;
+
+uint64_t milliseconds_now() {
+  using namespace std::chrono;
+  return duration_cast<milliseconds>(steady_clock::now().time_since_epoch()).count();
+}
+
+}  // namespace
+
+Index Heap::add_channel(uint64_t inode) {
+  const Index index = table_.take();
+  Record& channel = table_[index];
+  channel.inode() = inode;
+  channel.next_look() = 0;
+  channel.keeps_unread = false;
+  channel.unread.first = kNone;
+  channel.unread.last = kNone;
+  commit(index, Kind::Channel);
+  table_.push(header_.channels, index);
+  return index;
+}
+
+Hold Heap::open_channel(uint64_t inode) {
+  Lock lock(*this);
+  make_ready();
+  return hold(add_channel(inode), nullptr);
+}
+
+void Heap::keep_unread(Index channel) {
+  Lock lock(*this);
+  table_[channel].keeps_unread = true;
+}
+
+Seat Heap::reserve_seat() {
+  Lock lock(*this);
+  make_ready();
+  Slot slot = claim_slot(State::Seat);
+  const Index channel = add_channel(0);
+  add_holder(slot.number, channel);
+  return {std::move(slot.description), {channel, table_[channel].serial}};
+}
+
+Ticket Heap::issue(Reference target, Reference channel) {
+  Lock lock(*this);
+  make_ready();
+  const bool known = table_.matches(channel.index, channel.serial) && table_[channel.index].kind == Kind::Channel;
+  const Index index = table_.take();
+  table_[index].ticket.target = target.index;
+  table_[index].ticket.channel = known ? channel.index : kNone;
+  const Reference self = commit(index, Kind::Ticket);
+  table_[target.index].tickets += 1;
+  if (table_[target.index].kind == Kind::Block) header_.tickets += 1;
+  if (known) table_.push(table_[channel.index].unread, index);
+  return {id(), self, target, pid_, file_.descriptor()};
+}
+
+Hold Heap::redeem(const Ticket& ticket) {
+  Lock lock(*this);
+  if (me_ == kNobody) join();
+  const Index target = ticket.target.index;
+  if (ticket.heap != id() || !table_.matches(target, ticket.target.serial) || table_[target].kind == Kind::Ticket) {
+    throw Expired("this message's shared memory is gone: the message was loaded before and its tensors dropped, or "
+                  "its channel was closed first. Load a message once, or send it again. To keep a tensor as bytes, "
+                  "use pickle.dumps or torch.save, not ForkingPickler.");
+  }
+  if (holds_.size() <= target) holds_.resize(header_.chunk_count * kChunkRecords);
+  const Hold result = hold(target, table_[target].kind == Kind::Block ? space_.enter(target) : nullptr);
+  if (table_.matches(ticket.self.index, ticket.self.serial)) drop_ticket(ticket.self.index);  // PINNED
+  return result;
+}
+
+void Heap::cancel(const Ticket& ticket) {
+  Lock lock(*this);
+  if (ticket.heap == id() && table_.matches(ticket.self.index, ticket.self.serial)) drop_ticket(ticket.self.index);
+}
+
+void Heap::drop_ticket(Index index) {
+  if (table_[index].kind != Kind::Ticket) return;
+  const Index target = table_[index].ticket.target, channel = table_[index].ticket.channel;
+  if (channel != kNone) table_.remove(table_[channel].unread, index);
+  table_.give_back(index);  // COMMIT
+  table_[target].tickets -= 1;
+  if (table_[target].kind == Kind::Block) header_.tickets -= 1;
+  settle(target);
+  if (channel != kNone) settle(channel);
+}
+
+bool Heap::orphaned(Index index) const {
+  const Record& record = table_[index];
+  return record.kind == Kind::Channel && record.holders == 0 && record.tickets == 0 && !record.keeps_unread;
+}
+
+// Takes back what dead members held, and the tickets that nobody can read any more (UNREAD).
+void Heap::sweep(bool thorough) {
+  // A dropped ticket may have been all that pinned another channel, hence the rounds.
+  for (bool dropped = true; dropped;) {
+    std::vector<Reference> orphans;
+    std::vector<int> pids;
+    {
+      Lock lock(*this);
+      reap_dead();
+      header_.grown_since_sweep = 0;
+      const uint64_t now = milliseconds_now();
+      for (Index index = header_.channels.first; index != kNone; index = table_[index].peers.next) {
+        if (orphaned(index) && (thorough || table_[index].next_look() <= now)) {
+          orphans.push_back({index, table_[index].serial});
+        }
+      }
+      if (orphans.empty()) return;
+      for (uint32_t member = 0; member < header_.member_end; ++member) {
+        const Member& entry = header_.members[member];
+        if (entry.state != State::Free && entry.pid != 0) pids.push_back(entry.pid);
+      }
+    }
+    // The table knows the ends that multiprocessing made. A program may also have duplicated one, or
+    // passed it to a subprocess: only the kernel knows that.
+    const std::set<uint64_t> still_open = open_receiving_ends(pids);
+
+    Lock lock(*this);
+    dropped = false;
+    for (const auto& [index, serial] : orphans) {
+      if (!table_.matches(index, serial) || !orphaned(index)) continue;
+      if (still_open.count(table_[index].inode())) {
+        table_[index].next_look() = milliseconds_now() + kMillisecondsBetweenLooks;
+        continue;
+      }
+      while (table_.matches(index, serial)) drop_ticket(table_[index].unread.first);  // the last one frees it
+      dropped = true;
+    }
+  }
+}
+
+}  // namespace torchshare::heap

@@ -1,0 +1,50 @@
+// The heap's memfd: every system call that takes its descriptor.
+//
+// A user may close the descriptor, and its number may then name their own file. So each call first
+// checks that it is still the heap.
+#pragma once
+
+#include <sys/stat.h>
+
+#include "system.h"
+
+namespace torchshare::heap {
+
+class File {
+ public:
+  static File create(uint64_t id);
+  // Opens a description of its own for `descriptor`, which stays the caller's.
+  static File open(int descriptor);
+  File(File&&) = default;
+  ~File();
+
+  int descriptor() const { return descriptor_.get(); }
+  bool intact() const noexcept;
+  uint64_t resident_bytes() const noexcept;
+
+  void grow(uint64_t size) const;
+  Mapping map(uint64_t offset, uint64_t size) const;
+  bool read(uint64_t offset, void* target, uint64_t size) const noexcept;
+  bool write(uint64_t offset, const void* source, uint64_t size) const noexcept;
+  bool reserve(uint64_t offset, uint64_t size) const noexcept;
+  bool punch(uint64_t offset, uint64_t size) const noexcept;
+
+  // LIVENESS. A lock belongs to a description, and lasts while a descriptor or a mapping of it does.
+  Descriptor reopen() const;
+  static bool lock(const Descriptor& description, uint32_t slot);
+  // Keeps the description for exactly as long as this process: no child inherits the mapping.
+  static Mapping anchor(const Descriptor& description) noexcept;
+  // True in doubt.
+  bool locked(uint32_t slot) const noexcept;
+
+ private:
+  explicit File(Descriptor descriptor);
+  bool inspect(struct stat& status) const noexcept;
+  struct stat require_intact() const;
+
+  Descriptor descriptor_;
+  dev_t device_;
+  ino_t inode_;
+};
+
+}  // namespace torchshare::heap

@@ -1,0 +1,143 @@
+// Joining a heap, forking, and taking back what the dead held.
+#include <sys/random.h>
+
+#include <algorithm>
+
+#include "heap.h"
+
+namespace torchshare::heap {
+namespace {
+
+constexpr uint32_t kJoinsPerSweep = 32;
+
+// Never destroyed: other threads may fork or release while the process exits.
+std::vector<Heap*>& attached() {
+  static auto* heaps = new std::vector<Heap*>;
+  return *heaps;
+}
+
+}  // namespace
+
+std::mutex& Heap::process_mutex() {
+  static std::mutex* mutex = [] {
+    attached();
+    if (pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child) != 0) throw std::bad_alloc();
+    return new std::mutex;
+  }();
+  return *mutex;
+}
+
+std::unique_ptr<Heap> Heap::create() {
+  uint64_t id;
+  if (TEMP_FAILURE_RETRY(getrandom(&id, sizeof id, 0)) != sizeof id) throw Error("getrandom is not available.");
+  File file = File::create(id);
+  Table::format(file, id);
+  return std::unique_ptr<Heap>(new Heap(std::move(file)));
+}
+
+std::unique_ptr<Heap> Heap::attach(int descriptor) { return std::unique_ptr<Heap>(new Heap(File::open(descriptor))); }
+
+Heap::Heap(File file)
+    : file_(std::move(file)), table_(file_), header_(table_.header()), space_(file_, table_), pid_(getpid()) {
+  Lock lock(*this);
+  if (header_.chunk_count == 0) table_.add_chunk();
+  join();
+  attached().push_back(this);
+}
+
+Heap::~Heap() {
+  std::lock_guard lock(process_mutex());
+  attached().erase(std::find(attached().begin(), attached().end(), this));
+  anchor_ = Mapping();
+}
+
+void Heap::join() {
+  const Slot slot = claim_slot(State::Process);
+  anchor_ = File::anchor(slot.description);
+  if (!anchor_) throw Error("no address space is left to join the shared heap. Raise `ulimit -v` (RLIMIT_AS).");
+  me_ = slot.number;
+  header_.members[me_].pid = pid_;
+}
+
+// The new member lives for as long as the slot's description does (LIVENESS).
+Heap::Slot Heap::claim_slot(State state) {
+  Descriptor description = file_.reopen();
+  header_.joined_since_sweep += 1;
+  if (header_.joined_since_sweep >= kJoinsPerSweep || header_.member_end == kMaxMembers) reap_dead();
+  for (uint32_t number = 0; number < kMaxMembers; ++number) {
+    Member& member = header_.members[number];
+    if (member.state != State::Free || !File::lock(description, number)) continue;
+    header_.member_end = std::max<uint32_t>(header_.member_end, number + 1);
+    member.pid = 0;
+    member.state = state;  // COMMIT
+    return {number, std::move(description)};
+  }
+  throw Error("the shared heap has its " + std::to_string(kMaxMembers) +
+              " members, and this process would be one more. Run fewer processes at once.");
+}
+
+bool Heap::reap_if_dead(uint32_t member) {
+  Cell<State>& state = header_.members[member].state;
+  // The state is read again after the probe: a member turns immortal without the lock.
+  if (member == me_ || state == State::Free || file_.locked(member) || state == State::Immortal) return false;
+  table_.for_each_hold(member, [&](Index index) { remove_holder(member, index); });
+  state = State::Free;  // COMMIT
+  return true;
+}
+
+void Heap::reap_dead() {
+  for (uint32_t member = 0; member < header_.member_end; ++member) reap_if_dead(member);
+  uint32_t end = header_.member_end;
+  while (end > 0 && header_.members[end - 1].state == State::Free) --end;
+  header_.member_end = end;
+  header_.joined_since_sweep = 0;
+}
+
+// Stops at the first other holder that lives: it will release the record, or be found dead later.
+void Heap::reap_dead_holders(Index index) {
+  for (uint32_t member = 0; member < header_.member_end && table_[index].holders > 1; ++member) {
+    const bool holder = member != me_ && header_.members[member].state != State::Free && table_.holds(member, index);
+    if (holder && !reap_if_dead(member)) return;
+  }
+}
+
+// Makes the coming child a holder of all that this process holds. If the fork fails, the child's
+// description is closed, and it is a dead member like any other.
+void Heap::enter_child() noexcept {
+  if (me_ == kNobody) return;  // all that it has is from an immortal ancestor
+  try {
+    Lock lock(*this, {});
+    child_ = claim_slot(State::Process);
+    table_.copy_holds(me_, child_.number);
+    table_.for_each_hold(me_, [&](Index index) { table_[index].holders += 1; });
+  } catch (const std::exception&) {
+    header_.members[me_].state = State::Immortal;  // DOUBT
+    for (uint32_t& count : holds_) count += count != 0;
+  }
+}
+
+void Heap::before_fork() noexcept {
+  process_mutex().lock();
+  for (Heap* heap : attached()) heap->enter_child();
+}
+
+void Heap::after_fork_in_parent() noexcept {
+  for (Heap* heap : attached()) heap->child_ = Slot();
+  process_mutex().unlock();
+}
+
+void Heap::after_fork_in_child() noexcept {
+  for (Heap* heap : attached()) {
+    const Slot slot = std::exchange(heap->child_, Slot());
+    heap->anchor_.release();  // the parent's was not inherited, and its address is free for others
+    heap->pid_ = getpid();
+    heap->me_ = slot.number;
+    if (slot.number == kNobody) continue;
+    heap->header_.members[slot.number].pid = heap->pid_;
+    heap->anchor_ = File::anchor(slot.description);
+    if (!heap->anchor_) heap->header_.members[slot.number].state = State::Immortal;  // DOUBT
+  }
+  process_mutex().unlock();
+}
+
+}  // namespace torchshare::heap

@@ -1,0 +1,21 @@
+// What /proc and /sys tell about the machine and its processes.
+#pragma once
+
+#include <cstdint>
+#include <set>
+#include <vector>
+
+namespace torchshare::heap {
+
+struct Room {
+  uint64_t bytes;
+  const char* where;  // "this machine" or "this process's cgroup"
+};
+
+// How much more memory this process can be given. Unbounded where nothing says.
+Room memory_room();
+
+// The pipes and sockets, by inode, that these processes or their descendants have open for reading.
+std::set<uint64_t> open_receiving_ends(const std::vector<int>& pids);
+
+}  // namespace torchshare::heap

@@ -1,0 +1,64 @@
+// Deriving everything from the truth (TRUTH). It runs after a member has died with the lock in hand, and
+// for trim(). It can itself be cut short at any store, and the next holder of the lock starts it again.
+#include "heap.h"
+
+namespace torchshare::heap {
+
+void Heap::rebuild() {
+  header_.broken = true;
+  count_pins();
+
+  std::vector<Index> blocks;
+  uint64_t used_bytes = 0;
+  header_.channels.first = kNone;
+  header_.channels.last = kNone;
+  for (Index index = kNone + 1; index < header_.record_end; ++index) {
+    Record& record = table_[index];
+    const bool pinned = record.holders != 0 || record.tickets != 0;
+    if (record.kind == Kind::Block && pinned) {
+      blocks.push_back(index);
+      used_bytes += record.size;
+    } else if (record.kind == Kind::Channel && (pinned || record.unread.first != kNone)) {
+      table_.push(header_.channels, index);
+    } else if (record.kind != Kind::Ticket && record.kind != Kind::Unused) {
+      record.kind = Kind::Unused;  // COMMIT
+    }
+  }
+  header_.used_bytes = used_bytes;
+  header_.blocks = blocks.size();
+
+  table_.compact();
+  space_.rebuild(std::move(blocks));
+  header_.broken = false;
+}
+
+void Heap::count_pins() {
+  const auto pinnable = [&](Index index) {
+    return table_[index].kind == Kind::Block || table_[index].kind == Kind::Channel;
+  };
+  for (Index index = kNone + 1; index < header_.record_end; ++index) {
+    if (!pinnable(index)) continue;
+    Record& record = table_[index];
+    record.holders = 0;
+    record.tickets = 0;
+    record.unread.first = kNone;
+    record.unread.last = kNone;
+  }
+
+  // By COMMIT and PINNED, a bit or a ticket refers only to a record that is in use.
+  for (uint32_t member = 0; member < header_.member_end; ++member) {
+    if (header_.members[member].state == State::Free) continue;
+    table_.for_each_hold(member, [&](Index index) { table_[index].holders += 1; });
+  }
+  uint64_t tickets = 0;
+  for (Index index = kNone + 1; index < header_.record_end; ++index) {
+    if (table_[index].kind != Kind::Ticket) continue;
+    const auto& [target, channel] = table_[index].ticket;
+    table_[target].tickets += 1;
+    tickets += table_[target].kind == Kind::Block;
+    if (channel != kNone) table_.push(table_[channel].unread, index);
+  }
+  header_.tickets = tickets;
+}
+
+}  // namespace torchshare::heap

@@ -1,0 +1,59 @@
+// This process's view of the header and the table: records, the lists through them, and holders' bits.
+// Callers hold the heap's lock.
+#pragma once
+
+#include <vector>
+
+#include "file.h"
+#include "layout.h"
+
+namespace torchshare::heap {
+
+class Table {
+ public:
+  static void format(const File& file, uint64_t id);
+  // Throws unless `file` is a heap of this version.
+  explicit Table(const File& file);
+
+  Header& header() const { return *header_.as<Header>(); }
+  Record& operator[](Index index) const { return chunk(index).records[index % kChunkRecords]; }
+  // Whether a reference from outside still names the record that it was made for (SERIAL).
+  bool matches(Index index, uint64_t serial) const;
+
+  // Maps the chunks that other members have added.
+  void catch_up();
+  // Whether one operation can take the records that it needs, and leave enough for a rebuild.
+  bool has_spare() const;
+  void add_chunk();
+  Index take();
+  void give_back(Index index);
+  // Derives the list of unused records, and returns the pages behind the last used one.
+  void compact();
+
+  void push(List& list, Index index, Links Record::*links = &Record::peers) const;
+  void remove(List& list, Index index, Links Record::*links = &Record::peers) const;
+
+  bool holds(uint32_t member, Index index) const { return word(member, index) >> index % 64 & 1; }
+  void set_hold(uint32_t member, Index index, bool value) const;
+  void copy_holds(uint32_t from, uint32_t to) const;
+
+  // `visit` may clear the bit that it is called for.
+  template <class Visit>
+  void for_each_hold(uint32_t member, Visit visit) const {
+    for (Index base = 0; base < header().record_end; base += 64) {
+      for (uint64_t bits = word(member, base); bits; bits &= bits - 1) visit(base + __builtin_ctzll(bits));
+    }
+  }
+
+ private:
+  Chunk& chunk(Index index) const { return *chunks_[index / kChunkRecords].as<Chunk>(); }
+  Cell<uint64_t>& word(uint32_t member, Index index) const {
+    return chunk(index).holds[member][index % kChunkRecords / 64];
+  }
+
+  const File& file_;
+  Mapping header_;
+  std::vector<Mapping> chunks_;
+};
+
+}  // namespace torchshare::heap

@@ -1,0 +1,74 @@
+#include "ticket.h"
+
+#include <cstring>
+
+#include "system.h"
+
+namespace torchshare::heap {
+namespace {
+
+// The bytes are the version, the fields in the host's byte order, and a checksum of both.
+using Checksum = uint32_t;
+constexpr size_t kChecked = sizeof(Ticket::Bytes) - sizeof(Checksum);
+
+template <class T, class Visit>
+void for_each_field(T& ticket, Visit visit) {
+  visit(ticket.heap);
+  visit(ticket.self.index);
+  visit(ticket.self.serial);
+  visit(ticket.target.index);
+  visit(ticket.target.serial);
+  visit(ticket.pid);
+  visit(ticket.descriptor);
+}
+
+Checksum checksum(const unsigned char* bytes) {
+  uint64_t state = bytes[0];
+  for (size_t at = 1; at < kChecked; at += sizeof(uint64_t)) {
+    uint64_t word;
+    std::memcpy(&word, bytes + at, sizeof word);
+    state = (state ^ word) * 0x9e37'79b9'7f4a'7c15;
+    state ^= state >> 32;
+  }
+  return Checksum(state);
+}
+static_assert((kChecked - 1) % sizeof(uint64_t) == 0);
+
+}  // namespace
+
+Ticket::Bytes Ticket::encode() const {
+  Bytes bytes{kVersion};
+  unsigned char* at = bytes.data() + 1;
+  const auto put = [&](auto field) {
+    std::memcpy(at, &field, sizeof field);
+    at += sizeof field;
+  };
+  for_each_field(*this, put);
+  put(checksum(bytes.data()));
+  return bytes;
+}
+
+Ticket Ticket::decode(const void* source, size_t size) {
+  const auto* bytes = static_cast<const unsigned char*>(source);
+  if (size > 0 && bytes[0] != kVersion) {
+    throw Error("a shared tensor's ticket has version " + std::to_string(bytes[0]) + ", and this process reads " +
+                std::to_string(kVersion) + ". Install the same version of torchshare for sender and receiver. " +
+                "If they have it, the message was damaged on its way.");
+  }
+  if (size == sizeof(Bytes)) {
+    const unsigned char* at = bytes + 1;
+    const auto get = [&](auto& field) {
+      std::memcpy(&field, at, sizeof field);
+      at += sizeof field;
+    };
+    Ticket ticket;
+    Checksum expected;
+    for_each_field(ticket, get);
+    get(expected);
+    if (expected == checksum(bytes)) return ticket;
+  }
+  throw Error("a shared tensor's ticket is damaged. Check that only one reader at a time reads this channel, "
+              "and that nothing changes a message's bytes; then send the tensor again.");
+}
+
+}  // namespace torchshare::heap

@@ -1,0 +1,28 @@
+// A ticket as it travels inside a message.
+#pragma once
+
+#include <array>
+
+#include "layout.h"
+
+namespace torchshare::heap {
+
+// A record, and which of its lives is meant (SERIAL).
+struct Reference {
+  Index index = kNone;
+  uint64_t serial = 0;
+};
+
+struct Ticket {
+  using Bytes = std::array<unsigned char, 45>;
+
+  uint64_t heap;
+  Reference self, target;
+  int32_t pid, descriptor;  // where the sender has the heap open
+
+  Bytes encode() const;
+  // Throws for bytes of another version, or that were changed on their way.
+  static Ticket decode(const void* bytes, size_t size);
+};
+
+}  // namespace torchshare::heap

@@ -1,0 +1,144 @@
+// The bounded search through a message for objects of interest. _scan.py describes it, and has its twin
+// for when this extension is missing.
+#include "module.h"
+// Python.h comes first.
+#include <new>
+#include <unordered_set>
+#include <vector>
+
+namespace torchshare::python {
+namespace {
+
+enum Action : long { kSkip, kReport, kOpenItems, kOpenAttributes };
+
+class Scan {
+ public:
+  Scan(PyObject* actions, Py_ssize_t budget) : actions_(actions), budget_(budget) {}
+
+  // Breadth first, so that one large branch cannot use up the budget of what is near the top.
+  PyObject* run(PyObject* root) {
+    bool ok = false;
+    try {
+      ok = visit(root, false);
+      for (size_t at = 0; ok && at < opened_.size() && budget_ > 0; ++at) ok = open(opened_[at]);
+    } catch (const std::bad_alloc&) {
+      ok = PyErr_NoMemory();
+    }
+    PyObject* result = !ok ? nullptr : found_[0] || found_[1] ? pair() : Py_NewRef(Py_None);
+    for (const Entry& entry : opened_) Py_DECREF(entry.object);
+    for (PyObject* list : found_) Py_XDECREF(list);
+    return result;
+  }
+
+ private:
+  struct Entry {
+    PyObject* object;  // owned, so that it keeps its address for the whole scan
+    bool attributes, indirect;
+  };
+
+  PyObject* pair() const {
+    PyObject* empty = PyTuple_New(0);
+    PyObject* result = empty ? PyTuple_Pack(2, found_[0] ? found_[0] : empty, found_[1] ? found_[1] : empty) : nullptr;
+    Py_XDECREF(empty);
+    return result;
+  }
+
+  // False with an exception set.
+  bool visit(PyObject* item, bool indirect) {
+    --budget_;
+    const PyTypeObject* type = Py_TYPE(item);
+    if (type == &PyLong_Type || type == &PyUnicode_Type || type == &PyFloat_Type || type == &PyBytes_Type ||
+        type == &PyBool_Type || item == Py_None) {
+      return true;
+    }
+    const bool shared = Py_REFCNT(item) > 1;  // else there is no second way to it
+    Py_INCREF(item);                          // asking for an action runs Python, and other threads with it
+    const long action = action_for(item);
+    bool ok = action >= 0;
+    if (action == kReport) {
+      PyObject*& list = found_[indirect];
+      ok = (list || (list = PyList_New(0))) && PyList_Append(list, item) == 0;
+    } else if (action > kReport && (!shared || opened_.empty() || first_visit(item))) {
+      const bool attributes = action == kOpenAttributes;
+      opened_.push_back({item, attributes, indirect || attributes});
+      return true;
+    }
+    Py_DECREF(item);
+    return ok;
+  }
+
+  bool first_visit(PyObject* item) { return item != opened_[0].object && seen_.insert(item).second; }
+
+  long action_for(PyObject* item) {
+    PyTypeObject* type = Py_TYPE(item);
+    if (type == &PyList_Type || type == &PyTuple_Type || type == &PyDict_Type) return kOpenItems;
+    if (type != last_type_) {
+      PyObject* action = PyObject_GetItem(actions_, reinterpret_cast<PyObject*>(type));
+      if (!action) return -1;
+      last_action_ = PyLong_AsLong(action);
+      last_type_ = type;
+      Py_DECREF(action);
+    }
+    return last_action_;
+  }
+
+  bool open(const Entry entry) {
+    if (!entry.attributes) return open_items(entry.object, entry.indirect);
+    PyObject* attributes = PyObject_GenericGetDict(entry.object, nullptr);
+    if (!attributes) return false;
+    const bool ok = open_items(attributes, true);
+    Py_DECREF(attributes);
+    return ok;
+  }
+
+  bool open_items(PyObject* container, bool indirect) {
+    bool ok = true;
+    if (PyTuple_Check(container)) {
+      for (Py_ssize_t at = 0, size = PyTuple_Size(container); ok && budget_ > 0 && at < size; ++at) {
+        ok = visit(PyTuple_GetItem(container, at), indirect);
+      }
+    } else if (PyList_Check(container)) {
+      for (Py_ssize_t at = 0; ok && budget_ > 0 && at < Py_SIZE(container); ++at) {
+        ok = visit(PyList_GetItem(container, at), indirect);
+      }
+    } else if (PyDict_Check(container)) {
+      PyObject *key, *value;
+      for (Py_ssize_t at = 0; ok && budget_ > 0 && PyDict_Next(container, &at, &key, &value);) {
+        if (PyUnicode_CheckExact(key) || PyLong_CheckExact(key)) {
+          ok = visit(value, indirect);
+          continue;
+        }
+        Py_INCREF(value);
+        ok = visit(key, indirect) && visit(value, indirect);
+        Py_DECREF(value);
+      }
+    }
+    return ok;
+  }
+
+  PyObject* actions_;
+  Py_ssize_t budget_;
+  PyObject* found_[2] = {};  // direct and indirect
+  std::vector<Entry> opened_;
+  std::unordered_set<PyObject*> seen_;
+  PyTypeObject* last_type_ = nullptr;
+  long last_action_ = kSkip;
+};
+
+PyObject* scan(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
+  if (count != 3) return PyErr_Format(PyExc_TypeError, "scan() takes an object, the actions and a budget");
+  const Py_ssize_t budget = PyLong_AsSsize_t(arguments[2]);
+  if (budget == -1 && PyErr_Occurred()) return nullptr;
+  return Scan(arguments[1], budget).run(arguments[0]);
+}
+
+PyMethodDef functions[] = {
+    {"scan", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(scan)), METH_FASTCALL, nullptr},
+    {},
+};
+
+}  // namespace
+
+int add_scan(PyObject* module) { return PyModule_AddFunctions(module, functions); }
+
+}  // namespace torchshare::python
