@@ -1,5 +1,51 @@
-"""Tensors and models cross processes whole and fast."""
+"""Tensors and models cross processes whole and fast. Importing this package is the whole set-up."""
 
+import importlib as _importlib
+import typing as _typing
+
+from ._diagnose import check
+from ._heap.api import configure, empty, stats, trim
+from ._patches import install, uninstall
+from ._reducers.local import Local
 from .errors import MessageExpired, TorchShareError, TorchShareWarning, WorkerError
 
-__all__ = ["MessageExpired", "TorchShareError", "TorchShareWarning", "WorkerError"]
+if _typing.TYPE_CHECKING:
+    from . import cuda as cuda
+    from . import distributed as distributed
+    from ._training import Worker, get_context, hogwild, share
+
+__version__ = "0.1.0"
+__all__ = [
+    "Local",
+    "MessageExpired",
+    "TorchShareError",
+    "TorchShareWarning",
+    "Worker",
+    "WorkerError",
+    "check",
+    "configure",
+    "empty",
+    "get_context",
+    "hogwild",
+    "install",
+    "share",
+    "stats",
+    "trim",
+    "uninstall",
+]
+
+
+def __getattr__(name: str) -> object:
+    # Loaded on first use, which keeps the import short.
+    if name in ("cuda", "distributed"):
+        return _importlib.import_module(f".{name}", __name__)
+    if name in __all__:
+        return getattr(_importlib.import_module("._training", __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__, "cuda", "distributed"})
+
+
+install()

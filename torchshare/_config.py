@@ -66,19 +66,23 @@ def update(changes: dict[str, Any]) -> None:
         os.environ[_variable(name)] = str(value)
 
 
-def snapshot() -> dict[str, Any]:
-    return {name: getattr(options, name) for name in _PARSERS}
+def variables() -> dict[str, str]:
+    """The variables that are set now."""
+    return {variable: os.environ[variable] for variable in map(_variable, _PARSERS) if variable in os.environ}
 
 
-def adopt(values: dict[str, Any]) -> None:
-    """Take over a parent's options: a fork server's environment may be older than they are."""
-    update({name: value for name, value in values.items() if value != getattr(options, name)})
+def adopt(values: dict[str, str]) -> None:
+    """Take over a parent's `variables()`: a fork server's environment may be older than they are."""
+    for variable in variables().keys() - values.keys():
+        del os.environ[variable]
+    os.environ.update(values)
+    _read_environment()
 
 
 def _read_environment() -> None:
     for name in _PARSERS:
-        if value := os.environ.get(_variable(name)):
-            setattr(options, name, _parse(name, value, _variable(name)))
+        value = os.environ.get(_variable(name))
+        setattr(options, name, _parse(name, value, _variable(name)) if value else getattr(Options, name))
 
 
 _read_environment()

@@ -1,0 +1,42 @@
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+import torchshare
+from tests.support import START_METHODS, Peer
+
+torch.set_num_threads(1)
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="module")
+def peer():
+    """A process that shares nothing with this one but what it is sent."""
+    with Peer("forkserver") as process:
+        yield process
+
+
+@pytest.fixture(params=START_METHODS)
+def method(request):
+    return request.param
+
+
+@pytest.fixture
+def configure():
+    """`torchshare.configure`, undone after the test."""
+    from torchshare._config import options
+
+    before, changed = dict(os.environ), {}
+
+    def change(**values):
+        for name in values:
+            changed.setdefault(name, getattr(options, name))
+        torchshare.configure(**values)
+
+    yield change
+    torchshare.configure(**changed)
+    for name in [name for name in os.environ if name.startswith("TORCHSHARE_") and name not in before]:
+        del os.environ[name]

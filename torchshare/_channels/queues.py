@@ -1,0 +1,91 @@
+"""Queue and JoinableQueue, whose feeder thread pickles what `put` has accepted."""
+
+import threading
+from collections.abc import Callable
+from multiprocessing.queues import JoinableQueue, Queue
+from typing import Any, NoReturn
+
+from .. import _diagnose
+from .._message import Message, thread
+from .._reducers import Reduced
+from ..errors import TorchShareError
+from . import connections, loader, pickling
+from .scan import BUDGET, actions, prepare, scan
+
+_STOCK_ON_ERROR = Queue._on_queue_feeder_error  # type: ignore[attr-defined]
+_stock_task_done = JoinableQueue.task_done
+
+
+def put(stock: Callable[..., None]) -> Callable[..., None]:
+    def put(self: Any, obj: Any, block: bool = True, timeout: float | None = None) -> None:
+        found = scan(obj, actions, BUDGET)
+        # A queue with a way of its own to fail, such as an executor's or loky's, is left to it.
+        if found is not None and self._on_queue_feeder_error is _STOCK_ON_ERROR and not self._closed:
+            if loader.carries_batches(self._writer):
+                obj = obj[0], prepare(found, obj[1], refuse=False)
+            else:
+                try:
+                    obj = prepare(found, obj, refuse=True)
+                except TorchShareError as error:
+                    _diagnose.add_path(error, obj, Message())
+                    raise
+        stock(self, obj, block, timeout)
+
+    return put
+
+
+def feed(stock: Any) -> Any:
+    def _feed(buffer: Any, notempty: Any, send_bytes: Any, *rest: Any) -> None:
+        writer = getattr(send_bytes, "__self__", None)
+        if hasattr(writer, "fileno"):
+            recover = _deliver_refusal if _STOCK_ON_ERROR in rest else None
+            if loader.carries_batches(writer):
+                recover = loader.deliver_failure
+            thread.route = connections.route_of(writer)._replace(recover=recover)
+        stock.__func__(buffer, notempty, lambda data: pickling.write_or_cancel(send_bytes, data), *rest)
+
+    return staticmethod(_feed)
+
+
+def _deliver_refusal(error: Exception, item: Any) -> object:
+    return _Refusal(error) if isinstance(error, TorchShareError) else None
+
+
+class _Refusal:
+    """A message that raises from `get()`."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+    def __reduce__(self) -> Reduced:
+        return raise_refusal, (self.error,)
+
+
+def raise_refusal(error: Exception) -> NoReturn:
+    raise error
+
+
+# A get() that raises has used up an item, and join() would wait for it for ever. So get() marks it done
+# itself, and forgives the thread a task_done() for it.
+_forgiven = threading.local()
+
+
+def joinable_get(_: object) -> Callable[..., Any]:
+    def get(self: Any, block: bool = True, timeout: float | None = None) -> Any:
+        vars(_forgiven).pop(id(self), None)  # type: ignore[call-overload]
+        try:
+            return Queue.get(self, block, timeout)
+        except TorchShareError:
+            _stock_task_done(self)
+            vars(_forgiven)[id(self)] = self._unfinished_tasks  # type: ignore[index]
+            raise
+
+    return get
+
+
+def task_done(stock: Callable[[Any], None]) -> Callable[[Any], None]:
+    def task_done(self: Any) -> None:
+        if vars(_forgiven).pop(id(self), None) is not self._unfinished_tasks:  # type: ignore[call-overload]
+            stock(self)
+
+    return task_done

@@ -1,0 +1,117 @@
+"""The look that a queue or a pool takes at a message before another thread pickles it.
+
+The sending thread moves the storages now, so that no other thread swaps memory under an operation that
+it starts next. The scan is bounded and runs no user code. It opens lists, tuples and dicts, and the
+attributes of modules and other objects that pickle in the default way: all that it finds will be sent.
+"""
+
+import collections
+import copyreg
+import threading
+import types
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, UntypedStorage
+from torch.nn import Module, RNNBase
+
+from .._extension import native
+from .._reducers import live, module, storage, tensor
+from .._reducers.local import Local
+from .._reducers.table import registered
+from ..errors import TorchShareError
+
+SKIP, REPORT, OPEN_ITEMS, OPEN_ATTRIBUTES = range(4)
+BUDGET = 1 << 17  # objects looked at
+
+Found = tuple[Sequence[Any], Sequence[Any]]  # within lists, tuples and dicts alone; and behind attributes
+
+_PICKLING = ("__reduce_ex__", "__reduce__", "__getstate__", "__getnewargs__", "__getnewargs_ex__")
+# These pickle all of their items or attributes.
+_TRANSPARENT = (object, tuple, list, dict, collections.OrderedDict, collections.defaultdict, Module, RNNBase)
+_HEAP_TYPE = 1 << 9
+_MAX_CLASSES = 1024
+
+
+class _Actions(dict[type, int]):
+    def __missing__(self, cls: type) -> int:
+        if len(self) >= _MAX_CLASSES:  # classes made at run time must be able to die
+            self.clear()
+        action = self[cls] = _action_for(cls)
+        return action
+
+
+def _action_for(cls: type) -> int:
+    if issubclass(cls, Tensor | UntypedStorage | threading.local):
+        return REPORT
+    if cls in registered or cls in copyreg.dispatch_table or issubclass(cls, type | types.ModuleType | Local):
+        return SKIP
+    if any(_pickles_its_own_way(base) for base in cls.__mro__):
+        return SKIP
+    if issubclass(cls, tuple | list | dict):
+        return OPEN_ITEMS
+    return OPEN_ATTRIBUTES if cls.__flags__ & _HEAP_TYPE and cls.__dictoffset__ else SKIP
+
+
+def _pickles_its_own_way(cls: type) -> bool:
+    if cls in _TRANSPARENT or module.is_parametrized(cls):
+        return False
+    methods = vars(cls).keys() & _PICKLING
+    return bool(methods - {"__getnewargs__"} if "_fields" in vars(cls) else methods)
+
+
+def scan_in_python(root: object, actions: Mapping[type, int], budget: int) -> Found | None:
+    """The twin of csrc/python/scan.cpp."""
+    found: tuple[list[Any], list[Any]] = [], []
+    opened: list[tuple[Any, bool]] = [((root,), False)]
+    seen: dict[int, object] = {}
+    for items, indirect in opened:
+        for item in items:
+            budget -= 1
+            if budget < 0:
+                break
+            action = actions[type(item)]
+            if action == REPORT:
+                found[indirect].append(item)
+            elif action != SKIP and id(item) not in seen:
+                seen[id(item)] = item
+                behind = action == OPEN_ATTRIBUTES
+                content = object.__getattribute__(item, "__dict__") if behind else item
+                opened.append((_items(content, budget), indirect or behind))
+    return found if any(found) else None
+
+
+def _items(container: Any, most: int) -> Sequence[Any]:
+    if isinstance(container, dict):
+        return [*dict.keys(container), *dict.values(container)] if dict.__len__(container) < most else ()
+    base: Any = list if isinstance(container, list) else tuple
+    return base.__getitem__(container, slice(most))
+
+
+actions = _Actions()
+scan = scan_in_python if native is None else native.scan
+
+
+def prepare(found: Found, carrier: Any, *, refuse: bool) -> Any:
+    """Move what a scan found, and return `carrier`, wrapped if it has to bring this thread's values.
+
+    With `refuse`, a tensor in lists, tuples and dicts that cannot be sent raises. All other failures are
+    left for the pickling to meet again.
+    """
+    thread_locals = []
+    for group, may_raise in zip(found, (refuse, False), strict=True):
+        for item in group:
+            try:
+                if isinstance(item, Tensor):
+                    if registered.get(type(item), tensor.reduce_tensor) is tensor.reduce_tensor:
+                        tensor.share_ahead(item, may_raise)
+                elif isinstance(item, threading.local):
+                    thread_locals.append(item)
+                elif item.device.type == "cpu":
+                    storage.share(item)
+            except TorchShareError:
+                if may_raise:
+                    raise
+            except RuntimeError:  # torch's transport has failed
+                continue
+    return live.WithThreadValues(carrier, thread_locals) if thread_locals else carrier

@@ -1,0 +1,77 @@
+"""The start-up data of a spawn or forkserver child, which brings it into the family.
+
+The parent reserves a seat in the heap and passes its descriptor. The seat pins the tickets among the
+child's arguments until the child has loaded them or died, whatever becomes of the parent.
+"""
+
+import contextlib
+import os
+from collections.abc import Callable
+from multiprocessing import context, current_process, popen_fork, reduction
+from typing import Any
+
+from .. import _config
+from .._heap import family
+from .._message import Route, thread
+from .._reducers import Reduced
+from ..errors import TorchShareError
+
+_SEAT = "_torchshare_seat"
+_ROUTE = "_torchshare_route"
+
+
+class _Call:
+    """Arrives as the result of the call."""
+
+    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
+        self.reduced = function, arguments
+
+    def __reduce__(self) -> Reduced:
+        return self.reduced
+
+
+def dump(stock: Callable[..., None]) -> Callable[..., None]:
+    def dump(obj: Any, file: Any, protocol: int | None = None) -> None:
+        popen = context.get_spawning_popen()
+        if not isinstance(popen, popen_fork.Popen) or thread.message is not None:
+            return stock(obj, file, protocol)
+        if type(obj) is dict and "sys_path" in obj:
+            return stock({**obj, "torchshare": _invitation(popen)}, file, protocol)
+        outer, thread.route = thread.route, getattr(popen, _ROUTE, None)
+        try:
+            return stock(_Call(arrive, _Call(family.join_parent), obj), file, protocol)
+        finally:
+            thread.route = outer
+
+    return dump
+
+
+def _invitation(popen: Any) -> _Call:
+    # The child reads this before it has its sys.path, so it names the standard library alone. It waits
+    # there for `import torchshare`, in the child's main module or else in its arguments.
+    heap = family.home()
+    seat = channel = None
+    if heap is not None:
+        with contextlib.suppress(TorchShareError):  # then the child starts a family of its own
+            descriptor, channel = heap.reserve_seat()
+            setattr(popen, _SEAT, descriptor)
+            seat = reduction.DupFd(descriptor)
+    setattr(popen, _ROUTE, Route(channel, kept=[]))
+    return _Call(setattr, _Call(current_process), family.START, (_config.variables(), seat))
+
+
+def arrive(_: None, process: Any) -> Any:
+    family.leave_seat()
+    return process
+
+
+def launch(stock: Callable[..., None]) -> Callable[..., None]:
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        try:
+            stock(self, *args, **kwargs)
+        finally:
+            vars(self).pop(_ROUTE, None)
+            if _SEAT in vars(self):
+                os.close(vars(self).pop(_SEAT))
+
+    return __init__

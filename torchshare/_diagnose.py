@@ -1,0 +1,239 @@
+"""Where in an object a send fails: `check()`, and the path that a failed send carries.
+
+The walk follows what the reducers return, as the pickler would, in a dry message. It is iterative, so
+depth and cycles do not trouble it.
+"""
+
+import pickle
+import re
+import types
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.nn import Module
+
+from . import _message
+from ._message import Message
+from ._reducers import attributes, hooks, kinds, live, rehearsal  # noqa: F401 - kinds completes Table
+from ._reducers.table import Table
+from .errors import TorchShareError
+
+_ATOMS = frozenset({bool, int, float, complex, str, bytes, bytearray, type(None)})
+_CHILDREN = ("_modules", "_parameters", "_buffers")
+_MAX_STEPS_AFTER_FAILURE = 200_000
+_LOCAL = "Wrap it in torchshare.Local(factory), which builds one in each process."
+
+Step = tuple[str, Any]  # how to get to an object, and the object
+
+
+class Place(NamedTuple):
+    obj: Any
+    parent: "Place | None"
+    step: str
+    optional: bool  # what fails here is left out, and the message goes on
+
+    def path(self) -> str:
+        """Named from the outermost module, where there is one, since that is how users know it."""
+        chain = [self]
+        while chain[-1].parent is not None:
+            chain.append(chain[-1].parent)
+        steps = [place.step for place in reversed(chain)]
+        whole = "".join(steps)
+        for depth, place in enumerate(reversed(chain)):
+            if isinstance(place.obj, Module):
+                inside = "model" + "".join(steps[depth + 1 :])
+                return f"{inside} ({whole})" if any(steps[1 : depth + 1]) else inside
+        return whole
+
+
+class Problem(NamedTuple):
+    path: str
+    cause: str
+    remedy: str
+    dropped: bool  # a send would leave it out with a warning, rather than fail
+
+    def __str__(self) -> str:
+        verdict = "would be dropped" if self.dropped else "cannot cross"
+        return f"{self.path} {verdict}: {self.cause.rstrip('.')}. {self.remedy}".rstrip()
+
+
+class Report:
+    """What `check` found. `ok` is true if everything would arrive; `str(report)` tells the rest."""
+
+    def __init__(self, problems: list[Problem]) -> None:
+        self._problems = problems
+
+    @property
+    def ok(self) -> bool:
+        return not self._problems
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __repr__(self) -> str:
+        return "\n".join(map(str, self._problems)) or "ok: everything can cross"
+
+
+def check(obj: object) -> Report:
+    """Find everything in `obj` that cannot go to another process, or would be dropped. Moves nothing."""
+    message = Message().part(dry=True)
+    problems = [_problem(*finding) for finding in _Walk(message, optional=True).findings(obj)]
+    if not any(not problem.dropped for problem in problems):
+        error = rehearsal.failure_of(obj, message)  # what only the whole shows, such as its depth
+        if error is not None:
+            problems.append(_problem(Place(obj, None, "message", False), error))
+    return Report(problems)
+
+
+def add_path(error: Exception, obj: object, message: Message) -> None:
+    """Say in the error's own text where in `obj` it arose."""
+    if isinstance(error, RecursionError | MemoryError):
+        return
+    walk = _Walk(message.part(dry=True), optional=False, steps=_MAX_STEPS_AFTER_FAILURE)
+    place = next((place for place, found in walk.findings(obj) if type(found) is type(error)), None)
+    if place is None or place.parent is None:
+        return
+    addition = f"It is at {place.path()}. {_remedy(place.obj, error)}".rstrip()
+    text = str(error)
+    if error.args == (text,):
+        error.args = (f"{text.rstrip('.')}. {addition}",)
+    if addition not in str(error):  # its text is not its one argument
+        error.add_note(addition)
+
+
+def _problem(place: Place, error: Exception, remedy: str | None = None) -> Problem:
+    cause = str(error) if isinstance(error, TorchShareError) else f"{type(error).__name__}: {error}"
+    return Problem(place.path(), cause, remedy or _remedy(place.obj, error), place.optional)
+
+
+def _remedy(obj: object, error: Exception) -> str:
+    if isinstance(error, TorchShareError):
+        return ""  # its text has one
+    if isinstance(error, RecursionError):
+        return "Flatten it, or raise sys.setrecursionlimit()."
+    if isinstance(obj, type | types.FunctionType):
+        return "Define it at the top level of a module, under its own name."
+    if "inheritance" in str(error):
+        return "Pass it as an argument of Process, or of a Pool's initializer."
+    if isinstance(obj, types.GeneratorType | types.ModuleType | types.FrameType | types.TracebackType):
+        return "Leave it out in __getstate__, and make it again in the receiver."
+    return _LOCAL
+
+
+class _Walk:
+    def __init__(self, message: Message, *, optional: bool, steps: float = float("inf")) -> None:
+        self.message, self.optional, self.steps = message, optional, steps
+        message.table = Table()
+        self.seen: dict[int, Any] = {}  # keeps them alive, so that no id comes twice
+        self.hooks: list[tuple[Place, Any]] = []
+
+    def findings(self, root: object) -> Iterator[Any]:
+        """Yields each place that fails with its error, and with a remedy where the place does not tell."""
+        # What may be left out comes last, since an object that is also essential counts as that.
+        stack, later = [Place(root, None, "message", False)], list[Place]()
+        while (stack or later) and self.steps > 0:
+            place = (stack or later).pop()
+            obj = place.obj
+            if id(obj) in self.seen:
+                continue
+            self.seen[id(obj)] = obj
+            self.steps -= 1
+            try:
+                with _message.during(self.message):
+                    steps = [
+                        (step, child) for step, child in self._children(obj) if type(child) not in _ATOMS
+                    ]
+            except Exception as error:
+                yield place, error.with_traceback(None)
+                continue
+            stack += [Place(child, place, step, place.optional) for step, child in reversed(steps)]
+            self._collect_hooks(place)
+            if self.optional and isinstance(obj, Tensor):
+                named = attributes.optional(obj).items()
+                later += [Place(v, place, f".{n}", True) for n, v in named if type(v) not in _ATOMS]
+        yield from self._hook_findings()
+
+    def _children(self, obj: Any) -> list[Step]:
+        cls = type(obj)
+        if cls in _ATOMS:
+            return []
+        if cls in (list, tuple):
+            return [(f"[{index}]", item) for index, item in enumerate(obj)]
+        if cls in (set, frozenset):
+            return [("{...}", item) for item in obj]
+        if cls is dict:
+            return _entries(obj.items())
+        if cls is live.WithThreadValues:
+            obj.__reduce__()
+            return [("", obj.obj)]
+        if isinstance(obj, type | types.FunctionType):
+            pickle.dumps(obj)
+            return []
+        reduced = self.message.table[cls](obj)
+        if isinstance(reduced, str):
+            return []
+        make, arguments, state, items, entries = (*reduced, None, None, None)[:5]
+        steps = [("", make), *_arguments(obj, arguments), *_state(obj, state)]
+        return steps + self._children(list(items or ())) + _entries(entries or ())
+
+    def _collect_hooks(self, place: Place) -> None:
+        if self.message.hooks is not None:
+            pending, self.message.hooks.pending = self.message.hooks.pending, []
+            self.hooks += [(place, entry) for entry in pending]
+
+    def _hook_findings(self) -> Iterator[Any]:
+        for place, (noted, key, hook) in self.hooks:
+            if not (noted.required or self.optional):
+                continue
+            from ._reducers.code import ValuePickler
+
+            with _message.during(self.message):
+                error = ValuePickler(rehearsal.Sink(), pickle.DEFAULT_PROTOCOL, self.seen).failure_of(hook)
+            if error is None:
+                continue
+            if noted.required:
+                yield Place(hook, place, f".{key}", place.optional), error
+            else:
+                yield (
+                    Place(hook, place, f"[{key}] (the hook {hooks.name_of(hook)})", True),
+                    error,
+                    hooks.REMEDY,
+                )
+
+
+def _entries(entries: Any) -> list[Step]:
+    steps: list[Step] = []
+    for key, value in entries:
+        label = repr(key) if type(key) in _ATOMS or type(key) is tuple else f"<{type(key).__name__}>"
+        steps += [(".keys()", key), (f"[{label}]", value)]
+    return steps
+
+
+def _arguments(obj: Any, arguments: Any) -> list[Step]:
+    if isinstance(obj, tuple):  # a named one is made from its items
+        names = getattr(obj, "_fields", None)
+        return [(f".{names[i]}" if names else f"[{i}]", item) for i, item in enumerate(obj)] + [
+            ("", arguments)
+        ]
+    return [("", argument) for argument in arguments]
+
+
+def _state(obj: Any, state: Any) -> list[Step]:
+    steps: list[Step] = []
+    for part in state if type(state) is tuple else (state,):
+        if not (isinstance(part, dict) and all(type(name) is str for name in part)):
+            steps.append(("", part))
+            continue
+        for name, value in part.items():
+            if isinstance(obj, Module) and name in _CHILDREN and isinstance(value, dict):
+                steps += [(_member(obj, key), child) for key, child in value.items()]
+            else:
+                steps.append((f".{name}", value))
+    return steps
+
+
+def _member(module: Module, name: str) -> str:
+    if re.fullmatch(r"\d+", name):
+        return f"[{name}]"
+    return f".{name}" if name.isidentifier() and not hasattr(type(module), "keys") else f"[{name!r}]"

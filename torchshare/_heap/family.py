@@ -1,0 +1,170 @@
+"""This process's heaps: its family's, where it allocates, and others whose blocks it has received.
+
+A forked child inherits them. A spawn or forkserver child gets its family's as a descriptor among its
+start-up data. Any other program has a family of its own.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from multiprocessing import current_process
+from typing import TYPE_CHECKING
+
+import torch
+
+from .. import _config, _extension, _forks
+from .._config import options
+from .._extension import native
+from ..errors import TorchShareError
+from . import foreign
+
+if TYPE_CHECKING:
+    from .._native import Heap, Hold
+
+# The attribute of a starting child's current_process() under which its parent's start-up data waits.
+START = "_torchshare_start"
+
+_lock = _forks.lock()
+_home: Heap | None = None
+_obstacle: str | None = None  # why this process cannot have a heap
+_others: dict[int, Heap] = {}
+_seat: int | None = None
+
+
+def home() -> Heap | None:
+    """The heap that this process allocates from, or None where it uses torch's transport."""
+    if _home is None:
+        _settle()
+    return _home if options.transport == "heap" else None
+
+
+def why_no_heap() -> str | None:
+    if home() is not None:
+        return None
+    return "TORCHSHARE_TRANSPORT=torch is set" if options.transport == "torch" else _obstacle
+
+
+def start() -> None:
+    """Make or join the family's heap now, so that every child has it."""
+    # A fork server belongs to no family: each of its children is told its own.
+    if not any("from multiprocessing.forkserver import main" in word for word in sys.orig_argv[1:]):
+        home()
+    join_parent()
+
+
+def join_parent() -> None:
+    """Take over the options and the heap that a parent sent with this process's start-up data."""
+    global _home, _seat
+    with _lock:
+        data = vars(current_process()).pop(START, None)
+        if data is None:
+            return
+        variables, seat = data
+        _config.adopt(variables)
+        if seat is None:
+            return
+        _seat = seat.detach()
+        os.set_inheritable(_seat, False)
+        if _find_obstacle() is None:
+            with contextlib.suppress(TorchShareError):  # a ticket of that heap will say what is wrong
+                heap = native.attach(_seat)
+                if _home is not None:
+                    _others[_home.id] = _home
+                _home = heap
+
+
+def leave_seat() -> None:
+    """The start-up arguments are loaded: what is left of their tickets may go."""
+    global _seat
+    if _seat is not None:
+        os.close(_seat)
+        _seat = None
+
+
+def _settle() -> None:
+    global _home, _obstacle
+    with _lock:
+        join_parent()
+        if _home is not None or _obstacle is not None or options.transport != "heap":
+            return
+        _obstacle = _find_obstacle()
+        if _obstacle is not None:
+            return
+        try:
+            heap = native.create()
+            heap.set_limits(options.max_bytes, options.max_idle_bytes)
+        except TorchShareError as error:
+            _obstacle = str(error)
+        else:
+            _home = heap
+
+
+def _find_obstacle() -> str | None:
+    if _extension.missing:
+        return _extension.missing
+    if not os.path.isdir("/proc/self/fd"):
+        return "/proc is not mounted"
+    if not _storages_can_move():
+        return f"torch {torch.__version__} cannot move a storage in place; that needs torch 2.12 or later"
+    return None
+
+
+def _storages_can_move() -> bool:
+    tensor = torch.frombuffer(bytearray(b"old"), dtype=torch.uint8)
+    other = torch.frombuffer(bytearray(b"new"), dtype=torch.uint8)
+    try:
+        tensor.untyped_storage()._swap_data_ptr_(other.untyped_storage())  # type: ignore[attr-defined]
+    except (AttributeError, RuntimeError, TypeError):
+        return False
+    return (bytes(tensor.tolist()), bytes(other.tolist())) == (b"new", b"old")
+
+
+def redeem(ticket: bytes) -> Hold:
+    hold = _home.redeem(ticket) if _home is not None else None
+    if hold is None:
+        hold = _heap_of(ticket).redeem(ticket)
+        assert hold is not None
+    return hold
+
+
+def _heap_of(ticket: bytes) -> Heap:
+    if _extension.missing:
+        raise TorchShareError(
+            f"This message holds a tensor in torchshare's heap, which this process cannot read: "
+            f"{_extension.missing}. Or set TORCHSHARE_TRANSPORT=torch for the sender."
+        )
+    identity, pid, descriptor = native.origin(ticket)
+    with _lock:
+        heap = _attached(identity)
+        if heap is None:
+            forget_abandoned()
+            heap = _others[identity] = foreign.attach(identity, pid, descriptor)
+        return heap
+
+
+def _attached(identity: int) -> Heap | None:
+    return _home if _home is not None and _home.id == identity else _others.get(identity)
+
+
+def heaps() -> list[Heap]:
+    return [heap for heap in (_home, *_others.values()) if heap is not None]
+
+
+def make_reachable(heap: Heap) -> None:
+    """See to it that a receiver outside the family can attach `heap` while this process lives."""
+    identity = heap.id
+    foreign.offer_if_hidden(identity, lambda: _attached(identity))
+
+
+def forget_abandoned() -> None:
+    """Let go of other families' heaps that nobody needs any more."""
+    with _lock:
+        for heap in list(_others.values()):
+            with contextlib.suppress(TorchShareError):
+                stats = heap.stats()
+                if stats["members"] == 1:
+                    heap.trim()
+                    if stats["blocks"] == 0:
+                        del _others[heap.id]

@@ -1,0 +1,101 @@
+"""Reaching the heap of another family, from what a ticket says about it."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import errno
+import functools
+import os
+from collections.abc import Callable, Generator, Iterator
+from typing import TYPE_CHECKING
+
+from .._extension import native
+from ..errors import MessageExpired, TorchShareError
+
+if TYPE_CHECKING:
+    from .._native import Heap
+
+_PR_GET_DUMPABLE = 3
+
+
+def attach(identity: int, pid: int, descriptor: int) -> Heap:
+    """Attach the heap through its sender, or else through any process that still has it open."""
+    try:
+        with contextlib.closing(_descriptors(identity, pid, descriptor)) as candidates:
+            for candidate in candidates:
+                heap = native.attach(candidate)
+                if heap.id == identity:
+                    return heap
+    except OSError as error:
+        raise TorchShareError(
+            f"Cannot open the shared heap of process {pid}: {error}. Close some files, or raise `ulimit -n`."
+        ) from error
+    raise MessageExpired(
+        f"The shared memory of this message cannot be reached. Its sender (pid {pid}) and the sender's "
+        "whole family have exited, or they run as another user, in another container or on another host. "
+        "Keep the sender alive until the message is read, or send a copy, such as tensor.numpy()."
+    )
+
+
+def offer_if_hidden(identity: int, find: Callable[[], Heap | None]) -> None:
+    """/proc hides the descriptors of a non-dumpable process, so it hands its heap over on request."""
+    if _prctl()(_PR_GET_DUMPABLE, 0, 0, 0, 0) == 1:
+        return
+    from .. import _handover
+
+    def provide(_: bytes) -> int | None:
+        heap = find()
+        return None if heap is None else heap.reopen()
+
+    _handover.offer(_name(identity, os.getpid()), provide)
+
+
+@functools.cache
+def _prctl() -> Callable[..., int]:
+    return ctypes.CDLL(None).prctl
+
+
+def _name(identity: int, pid: int) -> str:
+    return f"{identity:016x}-{pid}"
+
+
+def _descriptors(identity: int, pid: int, descriptor: int) -> Generator[int, None, None]:
+    """Yields descriptors that may be the heap, each open until the next step."""
+    from .. import _handover
+
+    yield from _open_if_heap(f"/proc/{pid}/fd/{descriptor}", identity)
+    with _unless_out_of_files():
+        if (handed := _handover.fetch(_name(identity, pid), b"heap")) is not None:
+            yield from _closing(handed)
+    for process in filter(str.isdigit, os.listdir("/proc")):
+        with _unless_out_of_files():
+            for number in os.listdir(f"/proc/{process}/fd"):
+                yield from _open_if_heap(f"/proc/{process}/fd/{number}", identity)
+
+
+def _open_if_heap(path: str, identity: int) -> Iterator[int]:
+    # Pids and descriptors are reused. O_PATH pins whatever is there without opening a pipe or a device.
+    name = f"/memfd:torchshare-{identity:016x}"
+    with _unless_out_of_files():
+        if os.readlink(path).startswith(name):
+            for pinned in _closing(os.open(path, os.O_PATH)):
+                if os.readlink(f"/proc/self/fd/{pinned}").startswith(name):
+                    yield pinned
+
+
+def _closing(descriptor: int) -> Iterator[int]:
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def _unless_out_of_files() -> Iterator[None]:
+    """Ignores a process that is gone or closed to us."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.EMFILE, errno.ENFILE):
+            raise

@@ -1,0 +1,50 @@
+"""A tqdm bar pickles and copies as a quiet bar at the same count.
+
+The pickle names tqdm and the standard library alone, since it also goes into files.
+"""
+
+import functools
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+_OPTIONS = ("total", "desc", "unit", "unit_scale", "unit_divisor", "leave", "bar_format")
+_OWN_WAY = ("__reduce__", "__getstate__")
+# Tqdm draws nothing below the screen, and a fixed position is never given to another bar.
+_OUT_OF_SIGHT = 10_000
+
+
+def reduce_bar(stock: Callable[[Any, int], Any]) -> Callable[[Any, int], Any]:
+    def __reduce_ex__(self: Any, protocol: int) -> Any:
+        cls, base = type(self), sys.modules["tqdm.std"].tqdm
+        # A bar that was disabled from the start has no stream, and pickles as it is.
+        if not hasattr(self, "fp") or any(
+            getattr(cls, name) is not getattr(object, name) for name in _OWN_WAY
+        ):
+            return stock(self, protocol)
+        options = {name: getattr(self, name) for name in _OPTIONS}
+        if type(self.iterable) in (range, list, tuple):
+            options["iterable"] = self.iterable
+        make = functools.partial(
+            base, initial=self.n, file=_nowhere(), position=_OUT_OF_SIGHT, disable=False, **options
+        )
+        state = {"postfix": self.postfix, "disable": self.disable}
+        # A subclass that draws elsewhere, as a notebook's does, cannot work without its display.
+        if cls is base or cls.display is not base.display:
+            return make, (), state
+        added = {name: value for name, value in vars(self).items() if name not in _fields(base)}
+        return make, (), (state | added, {"__class__": cls})
+
+    return __reduce_ex__
+
+
+@functools.cache
+def _fields(base: Any) -> frozenset[str]:
+    """The attributes that tqdm's own classes set."""
+    with base(file=_nowhere(), position=_OUT_OF_SIGHT, disable=False) as bar:
+        return frozenset({*vars(bar), "iterable_awaitable", "iterable_next", "iterable_iterator"})
+
+
+def _nowhere() -> object:
+    return types.SimpleNamespace(write=len, flush=int)

@@ -1,0 +1,86 @@
+"""`default_collate` for sparse samples.
+
+A batch is COO whatever the samples' layout. Torch's batched compressed layouts need the same number of
+entries in every sample, and a layout that changed from batch to batch would be a trap.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._reducers import sparse
+from ..errors import TorchShareError
+
+Collate = Callable[..., Any]
+
+
+def collate_tensors(stock: Collate) -> Collate:
+    def collate_tensor_fn(batch: Sequence[Tensor], **options: Any) -> Any:
+        return stack(batch) if batch[0].layout in sparse.LAYOUTS else stock(batch, **options)
+
+    return collate_tensor_fn
+
+
+def in_map(stock: dict[Any, Collate]) -> dict[Any, Collate]:
+    return {Tensor: collate_tensors(stock[Tensor])}
+
+
+def stack(samples: Sequence[Tensor]) -> Tensor:
+    for number, sample in enumerate(samples):
+        if getattr(sample, "layout", None) not in sparse.LAYOUTS:
+            raise TorchShareError(
+                f"Sample {number} of this batch is not sparse, but sample 0 is. Call to_sparse() on it."
+            )
+        if sample.shape != samples[0].shape or sample.dense_dim() != samples[0].dense_dim():
+            raise TorchShareError(
+                f"Sparse samples must be of equal size to be stacked, but sample 0 is {_form(samples[0])} "
+                f"and sample {number} is {_form(sample)}. Give them one size, or pass your own collate_fn."
+            )
+    parts = [_entries(sample) for sample in samples]
+    indices, values = _join(parts)
+    coalesced = all(
+        sample.is_coalesced() if sample.is_sparse else sample.layout is torch.sparse_csr for sample in samples
+    )
+    size = len(samples), *samples[0].shape
+    batch = torch.sparse_coo_tensor(indices, values, size, is_coalesced=coalesced, check_invariants=False)
+    # Other compressed layouts have no duplicates either, so this only sorts their entries.
+    return batch if coalesced or any(sample.is_sparse for sample in samples) else batch.coalesce()
+
+
+def _form(sample: Tensor) -> str:
+    return f"{list(sample.shape)} with {sample.dense_dim()} dense dimensions"
+
+
+def _join(parts: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+    """The parts' entries along a new first dimension."""
+    indices = torch.cat([own for own, _ in parts], 1)
+    counts = torch.tensor([own.shape[1] for own, _ in parts], device=indices.device)
+    return torch.cat([torch.repeat_interleave(counts)[None], indices]), torch.cat([own for _, own in parts])
+
+
+def _entries(sample: Tensor) -> tuple[Tensor, Tensor]:
+    """The indices and values that the sample has as a COO tensor."""
+    if sample.is_sparse:
+        if sample.requires_grad:  # only these keep the gradient's way back
+            sample = sample.coalesce()
+            return sample.indices(), sample.values()
+        return sample._indices(), sample._values()
+    compressed, plain, _ = sparse.buffers(sample)
+    return _expand(sample.layout, compressed.long(), plain.long(), sample.values())
+
+
+def _expand(layout: torch.layout, compressed: Tensor, plain: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    if compressed.dim() > 1:
+        return _join([_expand(layout, *parts) for parts in zip(compressed, plain, values, strict=True)])
+    major = torch.repeat_interleave(compressed.diff())
+    by_row = layout in (torch.sparse_csr, torch.sparse_bsr)
+    rows, columns = (major, plain) if by_row else (plain, major)
+    if layout in (torch.sparse_bsr, torch.sparse_bsc):
+        height, width = values.shape[1:3]
+        rows = rows[:, None, None] * height + torch.arange(height, device=rows.device)[:, None]
+        columns = columns[:, None, None] * width + torch.arange(width, device=rows.device)
+        rows, columns = (index.flatten() for index in torch.broadcast_tensors(rows, columns))
+        values = values.flatten(0, 2)
+    return torch.stack([rows, columns]), values

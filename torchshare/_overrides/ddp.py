@@ -1,0 +1,108 @@
+"""DistributedDataParallel with sparse buffers: they are broadcast as their index and value tensors."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn import Module
+
+from .._reducers import sparse
+from ..errors import TorchShareError
+
+Method = Callable[..., Any]
+
+
+def refuse_sparse_parameters(stock: Method) -> Method:
+    def _build_params_for_reducer(self: Any) -> Any:
+        for name, parameter in self.module.named_parameters():
+            trained = parameter.requires_grad and parameter.layout in sparse.LAYOUTS
+            if trained and not self.parameters_to_ignore & {name, f".{name}"}:
+                raise TorchShareError(
+                    f"DistributedDataParallel cannot average the gradient of the sparse Parameter {name!r}. "
+                    "Train its values as a dense Parameter, make it a buffer, or add its name to the "
+                    "module's _ddp_params_and_buffers_to_ignore."
+                )
+            if trained:  # torch looks for a parameter of the top module under this name here
+                self.parameters_to_ignore |= {name, name if "." in name else f".{name}"}
+        return stock(self)
+
+    return _build_params_for_reducer
+
+
+def sync_states(stock: Method) -> Method:
+    def _sync_module_states(
+        module: Module,
+        process_group: Any,
+        broadcast_bucket_size: int,
+        src: int,
+        params_and_buffers_to_ignore: Any,
+        broadcast_buffers: bool = True,
+    ) -> None:
+        ignored = params_and_buffers_to_ignore
+        states = [*module.named_parameters(), *(module.named_buffers() if broadcast_buffers else ())]
+        found = {name: t for name, t in states if name not in ignored and t.layout in sparse.LAYOUTS}
+        ignored = {*ignored, *found} if found else ignored
+        stock(module, process_group, broadcast_bucket_size, src, ignored, broadcast_buffers)
+        _broadcast(list(found.values()), module, process_group, broadcast_bucket_size, src)
+
+    return _sync_module_states
+
+
+def broadcast(stock: Method) -> Method:
+    def _distributed_broadcast_coalesced(
+        self: Any, tensors: list[Tensor], buffer_size: int, authoritative_rank: int = 0
+    ) -> None:
+        found = [tensor for tensor in tensors if tensor.layout in sparse.LAYOUTS]
+        dense = [tensor for tensor in tensors if tensor.layout not in sparse.LAYOUTS]
+        if dense or not found:
+            stock(self, dense, buffer_size, authoritative_rank)
+        _broadcast(found, self.module, self.process_group, buffer_size, authoritative_rank)
+
+    return _distributed_broadcast_coalesced
+
+
+def _broadcast(tensors: list[Tensor], module: Module, group: Any, bucket_size: int, source: int) -> None:
+    if not tensors:
+        return
+    # The ranks may differ in their number of entries, so that goes first.
+    own = [[tensor._nnz(), tensor.is_sparse and tensor.is_coalesced()] for tensor in tensors]
+    wanted = torch.tensor(own, dtype=torch.int64, device=tensors[0].device)
+    dist._broadcast_coalesced(group, [wanted], bucket_size, source)
+    parts: list[Tensor] = []
+    for tensor, (entries, coalesced) in zip(tensors, wanted.tolist(), strict=True):
+        if tensor._nnz() != entries:
+            tensor = _replace(module, tensor, _resized(tensor, entries))
+        if tensor.is_sparse:
+            tensor._coalesced_(bool(coalesced))
+        parts += [buffer.data for buffer in sparse.buffers(tensor) if buffer.numel()]
+    if parts:
+        dist._broadcast_coalesced(group, parts, bucket_size, source)
+
+
+def _resized(tensor: Tensor, entries: int) -> Tensor:
+    """A tensor of the same form with room for that many entries."""
+
+    def along(buffer: Tensor, dimension: int) -> Tensor:
+        return buffer.new_zeros(*buffer.shape[:dimension], entries, *buffer.shape[dimension + 1 :])
+
+    if tensor.is_sparse:
+        indices, values = sparse.buffers(tensor)
+        return torch.sparse_coo_tensor(
+            along(indices, 1), along(values, 0), tensor.shape, check_invariants=False
+        )
+    compressed, plain, values = sparse.buffers(tensor)
+    batch = compressed.dim() - 1
+    parts = compressed.clone(), along(plain, batch), along(values, batch)
+    return torch.sparse_compressed_tensor(*parts, tensor.shape, layout=tensor.layout, check_invariants=False)
+
+
+def _replace(module: Module, old: Tensor, new: Tensor) -> Tensor:
+    if isinstance(old, torch.nn.Parameter):
+        new = torch.nn.Parameter(new, requires_grad=False)
+    for owner in module.modules():
+        tables: tuple[Any, ...] = owner._buffers, owner._parameters
+        for table in tables:
+            table.update({name: new for name, value in table.items() if value is old})
+    return new

@@ -1,0 +1,72 @@
+"""Tensor and Module: sharing sparse data in place, and hooks that are registered twice."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Module
+from torch.overrides import has_torch_function_unary
+
+from .._reducers import hooks, sparse
+from .._reducers.tensor import watch_if_trained
+
+Method = Callable[..., Any]
+
+
+def _is_sparse(tensor: Tensor) -> bool:
+    # With an override, torch's method runs that first, and comes back here without it.
+    return not has_torch_function_unary(tensor) and tensor.layout in sparse.LAYOUTS
+
+
+def share_memory(stock: Method) -> Method:
+    def share_memory_(self: Tensor) -> Tensor:
+        if not _is_sparse(self):
+            return stock(self)
+        for buffer in sparse.buffers(self):
+            buffer.untyped_storage().share_memory_()
+        watch_if_trained(self)
+        return self
+
+    return share_memory_
+
+
+def is_shared(stock: Method) -> Method:
+    def is_shared(self: Tensor) -> bool:
+        if not _is_sparse(self):
+            return stock(self)
+        return all(buffer.untyped_storage().is_shared() for buffer in sparse.buffers(self))
+
+    return is_shared
+
+
+def share_module(stock: Method) -> Method:
+    def share_memory(self: Module) -> Module:
+        matrix = getattr(sys.modules.get("torch_sparse"), "SparseTensor", None)
+        if matrix is not None:
+            for module in self.modules():
+                _share_matrices(vars(module), matrix, set())
+        return stock(self)
+
+    return share_memory
+
+
+def _share_matrices(value: Any, matrix: type[Any], seen: set[int]) -> None:
+    if isinstance(value, matrix):
+        value.share_memory_()
+    elif isinstance(value, list | tuple | dict) and id(value) not in seen:
+        seen.add(id(value))
+        for item in value.values() if isinstance(value, dict) else value:
+            _share_matrices(item, matrix, seen)
+
+
+def register_hook(table: str) -> Callable[[Method], Method]:
+    def replace(stock: Method) -> Method:
+        def register(self: Tensor, hook: Any) -> Any:
+            if not has_torch_function_unary(self):
+                hooks.warn_if_arrived(getattr(self, table), hook)
+            return stock(self, hook)
+
+        return register
+
+    return replace

@@ -1,0 +1,210 @@
+"""Functions and classes that the receiver cannot import, by value.
+
+cloudpickle does the work, with two differences. A function is bound to the receiver's own module
+globals, not to a copy: only the names that those lack are filled in. And a class of `__main__` is the
+receiver's own class, where it has one of that name.
+"""
+
+import contextlib
+import dis
+import importlib
+import pickle
+import sys
+import types
+import weakref
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import cloudpickle
+
+from .. import _message
+from . import Reduced, rehearsal
+from .table import table_for
+
+_MAIN = ("__main__", "__mp_main__")
+_GLOBAL_ACCESS = {dis.opmap[name] for name in ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME")}
+_COPIED = ("__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__", "__dict__")
+_NOT_BORROWED = (str, bytes, types.CodeType)
+
+_filled: dict[tuple[int, str], int] = {}  # which value was put under a name of which globals, by ids
+_stand_ins: dict[str, dict[str, Any]] = {}  # globals for modules that cannot be imported here
+_unfinished: weakref.WeakSet[Any] = weakref.WeakSet()  # classes that were made here, and await their state
+
+
+class ValuePickler(cloudpickle.Pickler):
+    """Refers to the objects in `known` by their place in `borrowed`, instead of pickling them again."""
+
+    def __init__(self, file: Any, protocol: int, known: dict[int, Any]) -> None:
+        self.known, self.borrowed = known, list[Any]()
+        self._places: dict[int, int] = {}
+        self.dispatch_table = table = table_for(protocol)
+        table.update(cloudpickle.Pickler._dispatch_table)
+        table[types.CellType] = _reduce_cell
+        table.pop(types.MethodType, None)
+        for cls in [cls for cls in table if cls.__module__ == "_io"]:  # it would copy a file's content
+            del table[cls]
+        super().__init__(file, protocol)
+
+    def persistent_id(self, obj: Any) -> int | None:
+        if id(obj) not in self.known or isinstance(obj, _NOT_BORROWED):
+            return None
+        if id(obj) not in self._places:
+            self._places[id(obj)] = len(self.borrowed)
+            self.borrowed.append(obj)
+        return self._places[id(obj)]
+
+    def failure_of(self, obj: object) -> Exception | None:
+        """What pickling `obj` would raise."""
+        pickler = ValuePickler(rehearsal.Sink(), self.proto, self.known)
+        dry = _message.current().part(dry=True)
+        dry.table = pickler.dispatch_table
+        return rehearsal.attempt(obj, pickler, dry)
+
+    def reducer_override(self, obj: Any) -> Any:
+        if type(obj) is types.FunctionType:
+            return NotImplemented if _importable(obj) else self._reduce_function(obj)
+        if (
+            isinstance(obj, type)
+            and obj.__module__ in _MAIN
+            and _lookup(obj.__module__, obj.__qualname__) is obj
+        ):
+            return self._reduce_main_class(obj)
+        return super().reducer_override(obj)
+
+    def _reduce_function(self, function: types.FunctionType) -> Reduced:
+        values, lacking = {}, {}
+        if not _message.current().dry:  # the receiver may have them, so no global makes a send fail
+            for name in _global_names(function.__code__):
+                if name in function.__globals__:
+                    value = function.__globals__[name]
+                    if (error := self.failure_of(value)) is None:
+                        values[name] = value
+                    else:
+                        lacking[name] = f"{type(error).__name__}: {error}"
+        attributes = {name: getattr(function, name) for name in _COPIED}
+        state = _FunctionState(attributes, values, lacking, list(_submodules(function.__code__, values)))
+        module = function.__globals__.get("__name__") or "__main__"
+        arguments = function.__code__, module, function.__name__, function.__closure__
+        return make_function, arguments, state, None, None, fill_function
+
+    def _reduce_main_class(self, cls: type) -> Any:
+        if _message.current().dry:
+            return int, ()
+        make, arguments, state, _, _, fill = super().reducer_override(cls)
+        if self.failure_of((arguments, state)) is not None:
+            return NotImplemented  # by name, as pickle sends it
+        return make_class, (cls.__qualname__, make, arguments), (fill, state), None, None, fill_class
+
+
+class _FunctionState(NamedTuple):
+    attributes: dict[str, Any]
+    values: dict[str, Any]  # of the globals that it uses
+    lacking: dict[str, str]  # the globals that could not be sent, and why
+    submodules: list[str]
+
+
+def _lookup(module: str, qualname: str) -> Any:
+    found: Any = sys.modules.get(module)
+    for name in qualname.split("."):
+        found = getattr(found, name, None)
+    return found
+
+
+def _importable(function: types.FunctionType) -> bool:
+    module = function.__module__
+    return module not in _MAIN and _lookup(module, function.__qualname__) is function
+
+
+def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _codes(constant)
+
+
+def _global_names(code: types.CodeType) -> dict[str, None]:
+    steps = (step for inner in _codes(code) for step in dis.get_instructions(inner))
+    return dict.fromkeys(step.argval for step in steps if step.opcode in _GLOBAL_ACCESS)
+
+
+def _submodules(code: types.CodeType, values: dict[str, Any]) -> Iterator[str]:
+    """After `import a.b`, code that says `a.b` needs more than the module `a`."""
+    names = {name for inner in _codes(code) for name in inner.co_names}
+    pending = [value.__name__ for value in values.values() if isinstance(value, types.ModuleType)]
+    while pending:
+        package = pending.pop()
+        found = [f"{package}.{name}" for name in names if f"{package}.{name}" in sys.modules]
+        pending += found
+        yield from found
+
+
+def _globals_of(name: str) -> dict[str, Any]:
+    if name in _MAIN:
+        # A spawned child's __main__ is a copy. The script's functions still see the original.
+        main = vars(sys.modules["__main__"])
+        for value in list(main.values()):
+            if type(value) is types.FunctionType and value.__globals__.get("__name__") == "__mp_main__":
+                return value.__globals__
+        return main
+    try:
+        return vars(importlib.import_module(name))
+    except ImportError:
+        return _stand_ins.setdefault(name, {"__name__": name})
+
+
+def make_function(code: types.CodeType, module: str, name: str, closure: Any) -> types.FunctionType:
+    return types.FunctionType(code, _globals_of(module), name, None, closure)
+
+
+def fill_function(function: types.FunctionType, state: _FunctionState) -> None:
+    namespace = function.__globals__
+    for name, value in state.attributes.items():
+        setattr(function, name, value)
+    for name, value in state.values.items():
+        # A name that an earlier message filled in is not the receiver's own, and must not go stale.
+        if name not in namespace or _filled.get((id(namespace), name)) == id(namespace[name]):
+            namespace[name] = value
+            _filled[id(namespace), name] = id(value)
+    for module in state.submodules:
+        with contextlib.suppress(ImportError):
+            importlib.import_module(module)
+    # A method comes along with its class, and may never be called.
+    *owners, _ = function.__qualname__.split(".")
+    for name, reason in state.lacking.items():
+        if name not in namespace and (not owners or owners[-1] == "<locals>"):
+            raise pickle.UnpicklingError(
+                f"{function.__qualname__} uses the global {name!r}, which this process lacks and which could "
+                f"not be sent ({reason}). Define it at the top level, or wrap it in torchshare.Local(factory)"
+            )
+
+
+def _reduce_cell(cell: types.CellType) -> Reduced:
+    # The content is state, so that closures which share a variable, or refer to themselves, still do.
+    try:
+        return make_cell, (), (cell.cell_contents,), None, None, fill_cell
+    except ValueError:
+        return make_cell, ()
+
+
+def make_cell() -> types.CellType:
+    return types.CellType()
+
+
+def fill_cell(cell: types.CellType, state: tuple[Any]) -> None:
+    cell.cell_contents = state[0]
+
+
+def make_class(qualname: str, make: Any, arguments: Any) -> type:
+    own = _lookup("__main__", qualname)
+    if isinstance(own, type) and _filled.get((id(_globals_of("__main__")), qualname)) != id(own):
+        return own
+    cls = make(*arguments)
+    _unfinished.add(cls)
+    return cls
+
+
+def fill_class(cls: type, state: tuple[Any, Any]) -> None:
+    if cls in _unfinished:
+        _unfinished.discard(cls)
+        fill, values = state
+        fill(cls, values)

@@ -1,0 +1,214 @@
+"""Hooks of tensors and modules.
+
+Torch keeps hooks in OrderedDicts that their owners and handles refer to. In a message such a dict goes
+empty, and its hooks follow in a trailer after the message's object. By then every object of the message
+is known, so a hook that closes over one of them gets the receiver's. Each hook is a pickle of its own
+within the trailer, so one that cannot be loaded does not take the message with it.
+"""
+
+import functools
+import io
+import pickle
+import warnings
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+from .. import _message
+from .._config import options
+from .._message import Message
+from ..errors import TorchShareWarning
+from . import Reduced
+
+REMEDY = (
+    "Register it in the receiver instead, and mark it with torch.utils.hooks.unserializable_hook; "
+    "or wrap what it cannot take along in torchshare.Local(factory)."
+)
+_TENSOR_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
+_ARRIVED = "_torchshare_arrived"
+# Later protocols number their memo by position, which a hook that is left out would shift.
+_PROTOCOL = 3
+
+
+class Noted(NamedTuple):
+    table: OrderedDict[Any, Any]
+    owner: str
+    required: bool  # a failure is an error
+
+
+class Hooks:
+    """The hook tables of one message."""
+
+    def __init__(self) -> None:
+        self.noted: dict[int, Noted] = {}
+        self.pending: list[tuple[Noted, Any, Any]] = []  # with key and hook, for tables that went empty
+
+
+def note(table: Any, owner: str, message: Message, *, required: bool = False) -> None:
+    """Have the hooks in `table` follow in the trailer, if the pickler meets it."""
+    if message.table is None or type(table) is not OrderedDict:
+        return
+    if message.hooks is None:
+        message.hooks = Hooks()
+    message.table[OrderedDict] = _reduce_table
+    message.hooks.noted.setdefault(id(table), Noted(table, owner, required))
+
+
+def _reduce_table(table: OrderedDict[Any, Any]) -> Any:
+    hooks = _message.current().hooks
+    noted = hooks and hooks.noted.get(id(table))
+    if not noted:
+        return table.__reduce__()
+    items = list(table.items())
+    hooks.pending += [(noted, key, hook) for key, hook in items if noted.required or travels(hook)]
+    return make_table, (max((key for key, _ in items if type(key) is int), default=-1),)
+
+
+def make_table(last_id: int) -> OrderedDict[Any, Any]:
+    # Otherwise a hook that is registered here would take the id, and the place, of one that arrived.
+    RemovableHandle.next_id = max(RemovableHandle.next_id, last_id + 1)
+    return OrderedDict()
+
+
+def travels(hook: Any) -> bool:
+    return not any(
+        hasattr(layer, "__torch_unserializable__")
+        or (getattr(layer, "__module__", None) or "").startswith("torch.distributed.")
+        for layer in _layers(hook)
+    )
+
+
+def _layers(hook: Any) -> Iterator[Any]:
+    yield hook
+    while isinstance(hook, functools.partial):
+        hook = hook.func
+        yield hook
+
+
+def name_of(hook: Any) -> str:
+    *_, function = _layers(hook)
+    return getattr(function, "__qualname__", type(function).__qualname__)
+
+
+def reduce_handle(handle: RemovableHandle) -> Any:
+    """A handle may come before its owner in a message, and must still find the same table."""
+    message = _message.current()
+    if options.hooks:
+        note(handle.hooks_dict_ref(), "its owner", message)
+    return handle.__reduce_ex__(message.table.protocol)
+
+
+def of_tensor(tensor: Tensor, message: Message) -> dict[str, Any] | None:
+    if not options.hooks:
+        return None
+    tables = {name: table for name in _TENSOR_TABLES if (table := getattr(tensor, name))}
+    if not tables or not tensor.is_leaf:
+        return None
+    owner = (
+        f"a {type(tensor).__name__} of shape {tuple(tensor.size())}" if not tensor.is_nested else "a tensor"
+    )
+    if message.table is None:
+        if any(travels(hook) for table in tables.values() for hook in table.values()):
+            remedy = "Send the tensor through multiprocessing, or register the hook again in the receiver."
+            _message.leave_out(f"A hook on {owner}", "this pickler is not ForkingPickler", remedy)
+        return None
+    for table in tables.values():
+        note(table, owner, message)
+    return tables
+
+
+def set_on_tensor(tensor: Tensor, tables: dict[str, Any] | None) -> None:
+    for name, table in (tables or {}).items():
+        setattr(table, _ARRIVED, set())
+        setattr(tensor, name, table)
+
+
+def warn_if_arrived(table: Any, hook: Any) -> None:
+    """Stock torch drops hooks, so programs register them again in the worker. Now that runs them twice."""
+    if any(key in table and _same(table[key], hook) for key in getattr(table, _ARRIVED, ())):
+        warnings.warn(
+            f"The hook {name_of(hook)} arrived with this tensor, and will now run twice. Remove this second "
+            "registration, or call torchshare.configure(hooks=False) in the sender.",
+            TorchShareWarning,
+            stacklevel=3,
+        )
+
+
+def _same(first: Any, second: Any) -> bool:
+    # What went by value is another object here, with the same code.
+    codes = [getattr([*_layers(hook)][-1], "__code__", None) or type(hook) for hook in (first, second)]
+    return bool(codes[0] == codes[1]) and name_of(first) == name_of(second)
+
+
+def trailer(message: Message, known: dict[int, Any]) -> "Trailer":
+    """Pickle the message's pending hooks. `known` has the objects that the message holds already, by id."""
+    from .code import ValuePickler
+
+    buffer = io.BytesIO()
+    pickler = ValuePickler(buffer, _PROTOCOL, known)
+    outer_table, message.table = message.table, pickler.dispatch_table
+    message.table[OrderedDict] = _reduce_table
+    pieces = []
+    try:
+        for noted, key, hook in message.hooks.pending:  # grows if a hook holds another tensor with hooks
+            what = f"The hook {name_of(hook)} on {noted.owner}"
+            error = None if noted.required else pickler.failure_of(hook)
+            if error is not None:
+                _message.leave_out(what, error, REMEDY)
+                continue
+            start = buffer.tell()
+            pickler.dump((noted.table, key, hook))
+            pieces.append((None if noted.required else what, start))
+    finally:
+        message.table = outer_table
+        message.hooks.pending = []
+    return Trailer(buffer.getvalue(), pieces, pickler.borrowed)
+
+
+class Trailer(NamedTuple):
+    data: bytes
+    pieces: list[tuple[str | None, int]]  # what each is, unless it is required, and where it starts
+    borrowed: list[Any]  # the message's objects that they refer to
+
+    def __reduce__(self) -> Reduced:
+        return load_trailer, tuple(self)
+
+
+def load_trailer(data: bytes, pieces: list[tuple[str | None, int]], borrowed: list[Any]) -> None:
+    file = io.BytesIO(data)
+    # The Python unpickler, because its memo can be changed between loads.
+    unpickler: Any = pickle._Unpickler(file)
+    unpickler.persistent_load = borrowed.__getitem__
+    memo = unpickler.memo
+    for what, start in pieces:
+        file.seek(start)
+        complete = len(memo)
+        try:
+            table, key, hook = unpickler.load()
+        except Exception as error:
+            if what is None:
+                raise
+            while len(memo) > complete:  # no later hook may be given a half-built object
+                memo.popitem()
+            _message.leave_out(what, error, "Make what it needs importable in the receiver.")
+            continue
+        table[key] = hook
+        getattr(table, _ARRIVED, set()).add(key)
+
+
+def append_trailer(pickler: pickle.Pickler, buffer: io.BytesIO, message: Message) -> None:
+    """Continue the pickle that `pickler` has just written with the trailer, as one pickle."""
+    # Each STOP becomes another opcode of one byte, which keeps the length of its frame right.
+    known = {identity: obj for identity, (_, obj) in pickler.memo.copy().items()}
+    follower = trailer(message, known)
+    _replace_stop(buffer, pickle.NONE)
+    pickle.Pickler.dump(pickler, follower)
+    _replace_stop(buffer, pickle.POP + pickle.POP + pickle.STOP)
+
+
+def _replace_stop(buffer: io.BytesIO, opcodes: bytes) -> None:
+    buffer.seek(-1, io.SEEK_END)
+    buffer.write(opcodes)

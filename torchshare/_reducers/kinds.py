@@ -1,0 +1,42 @@
+"""Which reducer serves which class."""
+
+import io
+import sys
+import threading
+
+import torch
+from torch.nn import Module, Parameter
+from torch.utils.hooks import RemovableHandle
+
+from . import Reducer, hooks, live, local, module, quantized, storage, tensor
+from .table import Table
+
+# These are registered with ForkingPickler, in the place of torch's own.
+EXACT: dict[type, Reducer] = {
+    torch.Tensor: tensor.reduce_tensor,
+    Parameter: tensor.reduce_tensor,
+    torch.UntypedStorage: storage.reduce_storage,
+    torch.qscheme: quantized.reduce_scheme,
+}
+
+# These serve every subclass for which the user has registered nothing.
+_BASES: dict[type, Reducer] = {
+    torch.Tensor: tensor.reduce_tensor,
+    Module: module.reduce_module,
+    RemovableHandle: hooks.reduce_handle,
+    local.Local: local.reduce_local,
+    threading.local: live.reduce_thread_local,
+    io.TextIOWrapper: live.reduce_stream,
+}
+_ANY_BASE = tuple(_BASES)
+
+
+def inherited(cls: type) -> Reducer | None:
+    if issubclass(cls, _ANY_BASE):
+        return next(reducer for base, reducer in _BASES.items() if issubclass(cls, base))
+    if cls is type(sys.stdout) or cls is type(sys.stderr):  # a notebook's, or a test runner's
+        return live.reduce_stream
+    return None
+
+
+Table.inherited = inherited

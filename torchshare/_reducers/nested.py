@@ -1,0 +1,28 @@
+"""Nested tensors of the strided layout. The jagged layout is a subclass that reduces itself."""
+
+import torch
+from torch import Tensor
+
+from .._message import Message
+from . import Reduced
+from .dense import View, describe, make_dense
+
+
+def reduce_nested(tensor: Tensor, message: Message) -> Reduced:
+    tensor = tensor.detach()
+    # The offsets count from the start of the storage, also for a view, so all of it is the buffer.
+    whole = torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(tensor.untyped_storage())
+    parts = (
+        tensor._nested_tensor_size(),
+        tensor._nested_tensor_strides(),
+        tensor._nested_tensor_storage_offsets(),
+    )
+    # Torch takes these for constants, so they go as copies.
+    return make_nested, (describe(whole, message), *((part.tolist(), tuple(part.shape)) for part in parts))
+
+
+def make_nested(buffer: View, *parts: tuple[list[int], tuple[int, ...]]) -> Tensor:
+    sizes, strides, offsets = (
+        torch.tensor(values, dtype=torch.int64, device="cpu").reshape(shape) for values, shape in parts
+    )
+    return torch._nested_view_from_buffer(make_dense(*buffer), sizes, strides, offsets).detach()

@@ -1,0 +1,39 @@
+"""Quantized tensors: shared integers, and the parameters that give them their meaning."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from ..errors import TorchShareError
+from . import Reduced
+
+_PER_CHANNEL = (torch.per_channel_affine, torch.per_channel_affine_float_qparams)
+
+
+def reduce_quantized(tensor: Tensor) -> Reduced:
+    scheme = tensor.qscheme()
+    parameters: tuple[Any, ...]
+    if scheme == torch.per_tensor_affine:
+        parameters = scheme, tensor.q_scale(), tensor.q_zero_point()
+    elif scheme in _PER_CHANNEL:
+        scales, zero_points = tensor.q_per_channel_scales(), tensor.q_per_channel_zero_points()
+        parameters = scheme, scales, zero_points, tensor.q_per_channel_axis()
+    else:
+        raise TorchShareError(f"A tensor quantized by {scheme} cannot be sent. Send tensor.dequantize().")
+    view = tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
+    return make_quantized, (tensor.untyped_storage(), tensor.dtype, view, parameters)
+
+
+def make_quantized(storage: UntypedStorage, dtype: torch.dtype, view: Any, parameters: Any) -> Tensor:
+    typed = torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+    return torch._utils._rebuild_qtensor(typed, *view, parameters, False, None)  # type: ignore[call-arg]
+
+
+def reduce_scheme(scheme: torch.qscheme) -> Reduced:
+    """Torch pickles a scheme by a bare name, which pickle then seeks in any module that has it."""
+    return make_scheme, (str(scheme).removeprefix("torch."),)
+
+
+def make_scheme(name: str) -> torch.qscheme:
+    return getattr(torch, name)

@@ -1,0 +1,36 @@
+"""Dry runs. A pickler cannot roll back, so whatever may be left out of a message is tried first."""
+
+import pickle
+from typing import Any
+
+from .. import _message
+from .._message import Message
+from .table import Table
+
+
+class Sink:
+    def write(self, data: Any) -> None:
+        pass
+
+
+def failure_of(obj: object, message: Message) -> Exception | None:
+    """What pickling `obj` into `message` would raise. Nothing is moved, pinned or duplicated."""
+    # Its memo makes many attributes that refer to one model cost as much as one. A failure spoils it.
+    rehearsal, message.rehearsal = message.rehearsal, None
+    if rehearsal is None:
+        pickler, dry = pickle.Pickler(Sink()), message.part(dry=True)
+        pickler.dispatch_table = dry.table = Table()
+        rehearsal = pickler, dry
+    error = attempt(obj, *rehearsal)
+    if error is None:
+        message.rehearsal = rehearsal
+    return error
+
+
+def attempt(obj: object, pickler: pickle.Pickler, dry: Message) -> Exception | None:
+    try:
+        with _message.during(dry):
+            pickler.dump(obj)
+    except Exception as error:
+        return error.with_traceback(None)
+    return None

@@ -1,0 +1,102 @@
+"""Untyped storages: as a ticket for a block, or else by the route that their memory allows."""
+
+import ctypes
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from torch import UntypedStorage
+from torch.multiprocessing import reductions
+
+from .. import _message
+from .._heap import family, storages
+from ..errors import TorchShareError
+from . import Reduced, mapped_file
+
+if TYPE_CHECKING:
+    from .._native import Hold
+
+_torch_reduce = reductions.reduce_storage
+_torch_share = UntypedStorage.share_memory_
+
+# Set while torchshare is uninstalled: called when a block arrives, which torch must not copy out again.
+on_block: list[Callable[[], None]] = []
+
+
+def share(storage: UntypedStorage) -> None:
+    """Put a storage into shared memory in place, by the transport that this process has."""
+    if storage.device.type == "cpu":
+        if storages.share(storage) is not None or storage.filename is not None:
+            return
+        if storage.nbytes() == 0:
+            storages.mark_empty(storage)
+            return
+        if storages.is_private_file(storage):
+            raise TorchShareError(
+                "A storage from from_file(shared=False) cannot go by torch's transport. Send a clone()."
+            )
+    _torch_share(storage)
+
+
+def reduce_storage(storage: UntypedStorage) -> Reduced:
+    message = _message.current()
+    kind, length = storage.device.type, storage.nbytes()
+    if kind == "meta":
+        return make_unshared, (length, kind)
+    if kind != "cpu":
+        return _reduce_on_device(storage, message)
+    if length == 0:
+        return make_empty, ()
+    if storage.data_ptr() == 0:
+        raise TorchShareError("This tensor has a size but no memory behind it. Send tensor.clone() instead.")
+    if message.remote:
+        return make_copy, (
+            b"" if message.dry else bytes((ctypes.c_char * length).from_address(storage.data_ptr())),
+        )
+    if storage.filename is not None:
+        return mapped_file.reduce_file(storage)
+    if message.dry:
+        return make_empty, ()
+    share(storage)
+    block = storages.block_of(storage)
+    if block is not None:
+        return make_storage, (message.issue(block),)
+    if message.route.kept is not None:
+        message.route.kept.append(storage)  # its descriptor must stay open until the child has it
+    return _torch_reduce(storage)
+
+
+def _reduce_on_device(storage: UntypedStorage, message: _message.Message) -> Reduced:
+    if storage.device.type != "cuda" or message.remote:
+        where = "to another host" if message.remote else "between processes"
+        raise TorchShareError(
+            f"Memory on {storage.device} cannot be shared {where}. Send tensor.cpu() instead."
+        )
+    if message.dry:
+        return make_empty, ()
+    from . import cuda
+
+    return cuda.reduce_storage(storage)
+
+
+def redeem(ticket: bytes) -> "Hold":
+    if on_block:
+        on_block.pop()()
+    return family.redeem(ticket)
+
+
+def make_storage(ticket: bytes) -> UntypedStorage:
+    return storages.storage_of(redeem(ticket))
+
+
+def make_unshared(length: int, device: str) -> UntypedStorage:
+    return UntypedStorage(length, device=device)
+
+
+def make_empty() -> UntypedStorage:
+    return storages.mark_empty(make_unshared(0, "cpu"))
+
+
+def make_copy(data: bytes) -> UntypedStorage:
+    storage = make_unshared(len(data), "cpu")
+    ctypes.memmove(storage.data_ptr(), data, len(data))
+    return storage

@@ -1,0 +1,41 @@
+"""The dispatch table of one pickler, filled as the types come up.
+
+A pickler looks a type up exactly, so subclasses of Tensor or Module would pass it by. `__missing__`
+settles each type once a message, which is cheaper than a `reducer_override` for each object, and than
+the copy of all registered reducers that ForkingPickler makes for each message.
+"""
+
+import copyreg
+import pickle
+from collections.abc import Callable
+from multiprocessing.reduction import ForkingPickler
+from operator import methodcaller
+
+from . import Reducer
+
+registered: dict[type, Reducer] = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
+
+_DEFAULTS = [methodcaller("__reduce_ex__", protocol) for protocol in range(pickle.HIGHEST_PROTOCOL + 1)]
+
+
+class Table(dict[type, Reducer]):
+    protocol = pickle.DEFAULT_PROTOCOL
+    # Finds torchshare's reducer for a class that is not registered. The reducers themselves make tables,
+    # so _reducers/kinds.py, which knows them all, puts it here.
+    inherited: Callable[[type], Reducer | None]
+
+    def __missing__(self, cls: type) -> Reducer:
+        reducer = registered.get(cls) or copyreg.dispatch_table.get(cls) or Table.inherited(cls)
+        if reducer is None:
+            if issubclass(cls, type):  # pickle sends a class by its name
+                raise KeyError(cls)
+            reducer = _DEFAULTS[self.protocol]
+        self[cls] = reducer
+        return reducer
+
+
+def table_for(protocol: int | None) -> Table:
+    table = Table()
+    if protocol is not None:
+        table.protocol = pickle.HIGHEST_PROTOCOL if protocol < 0 else protocol
+    return table

@@ -1,0 +1,170 @@
+"""Tensors: choosing the reducer for their memory, and keeping their type and autograd state."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import DisableTorchFunctionSubclass, _dispatch_keys
+from torch.autograd import forward_ad
+from torch.nn.parameter import Parameter, UninitializedBuffer
+
+from .. import _message, _sparse_step
+from .._heap import storages
+from .._message import Message
+from ..errors import TorchShareError
+from . import Reduced, attributes, hooks, nested, quantized, sparse
+from . import storage as _storage
+from .dense import describe, make_dense
+
+_STOCK_REDUCE_EX = (Tensor.__reduce_ex__, Parameter.__reduce_ex__, UninitializedBuffer.__reduce_ex__)
+
+
+def _keys_of_plain_tensors() -> frozenset[int]:
+    keys = []
+    for inference in (False, True):
+        with torch.inference_mode(inference):
+            keys.append(_dispatch_keys(torch.frombuffer(bytearray(1), dtype=torch.uint8)).raw_repr())
+    return frozenset(keys)
+
+
+# One comparison rules out every special kind at once, also those that torch adds later.
+_PLAIN = _keys_of_plain_tensors()
+
+
+def reduce_tensor(tensor: Tensor) -> Any:
+    message = _message.current()
+    if type(tensor) is Tensor and not (
+        tensor.requires_grad
+        or tensor.__dict__
+        or tensor._backward_hooks
+        or tensor._post_accumulate_grad_hooks
+        or forward_ad._current_level >= 0
+    ):
+        if _dispatch_keys(tensor).raw_repr() in _PLAIN:
+            return make_dense, describe(tensor, message)
+        if tensor.layout in sparse.LAYOUTS:
+            return sparse.reduce_sparse(tensor, message)
+    with DisableTorchFunctionSubclass():
+        detached = id(tensor) in message.detached
+        if not detached:
+            refuse_non_leaf(tensor)
+        if not reduces_itself(type(tensor)):
+            return _reduce_whole(tensor, message, tensor.requires_grad and not detached)
+    return tensor.__reduce_ex__(getattr(message.table, "protocol", 4))
+
+
+def refuse_non_leaf(tensor: Tensor) -> None:
+    if tensor.requires_grad and not tensor.is_leaf:
+        # The first words are torch's, for programs that look for them.
+        raise TorchShareError(
+            "Cowardly refusing to serialize non-leaf tensor which requires_grad, since its autograd graph "
+            "cannot cross to another process. Call detach() first to send the data."
+        )
+
+
+def reduces_itself(cls: type[Tensor]) -> bool:
+    return cls.__reduce_ex__ not in _STOCK_REDUCE_EX
+
+
+def _reduce_whole(tensor: Tensor, message: Message, requires_grad: bool) -> Reduced:
+    wrapper = _is_wrapper(tensor)
+    make, arguments = _reduce_wrapper(tensor) if wrapper else _reduce_memory(tensor, message)
+    if not message.dry:
+        watch_if_trained(tensor)
+    state = attributes.state_of(tensor, message, essential=wrapper), hooks.of_tensor(tensor, message)
+    identity = type(tensor), requires_grad, tensor.is_conj(), tensor.is_neg()
+    return make_tensor, (make, arguments, *identity), state, None, None, set_state
+
+
+def _is_wrapper(tensor: Tensor) -> bool:
+    """Whether this is a subclass whose data is in its attributes, not in a storage of its own."""
+    if type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__:
+        return False
+    if isinstance(tensor, torch._subclasses.FakeTensor):
+        raise TorchShareError("A FakeTensor exists only while torch traces a program. Send a real tensor.")
+    try:
+        return tensor.untyped_storage().data_ptr() == 0
+    except (RuntimeError, NotImplementedError):
+        return True
+
+
+def _reduce_wrapper(tensor: Tensor) -> Reduced:
+    view = tuple(tensor.shape), tensor.stride(), tensor.storage_offset()
+    kind = tensor.layout, tensor.device, False
+    return torch._utils._rebuild_wrapper_subclass, (type(tensor), tensor.dtype, *view, *kind)
+
+
+def _reduce_memory(tensor: Tensor, message: Message) -> Reduced:
+    _refuse_by_name(tensor)
+    if tensor.layout in sparse.LAYOUTS:
+        return sparse.reduce_sparse(tensor, message)
+    if tensor.is_quantized:
+        return quantized.reduce_quantized(tensor)
+    if tensor.is_nested:
+        return nested.reduce_nested(tensor, message)
+    return make_dense, describe(tensor, message)
+
+
+def _refuse_by_name(tensor: Tensor) -> None:
+    if tensor.is_mkldnn:
+        kind, remedy = "An mkldnn tensor has an opaque layout", "Send tensor.to_dense()"
+    elif torch._C._functorch.is_functorch_wrapped_tensor(tensor) or torch._is_functional_tensor(tensor):
+        kind, remedy = "This tensor belongs to a torch.func transform", "Send what the transform returns"
+    elif tensor._is_zerotensor():
+        kind, remedy = "A ZeroTensor has no memory", "Send tensor.clone()"
+    elif forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
+        kind, remedy = "A dual tensor's tangent cannot cross", "Send the parts from unpack_dual()"
+    elif any(getattr(tensor, "names", ())):
+        kind, remedy = "A named tensor's names cannot cross", "Send tensor.rename(None)"
+    else:
+        return
+    raise TorchShareError(f"{kind}, so it cannot be shared with another process. {remedy} instead.")
+
+
+def make_tensor(
+    make: Any, arguments: Any, cls: type[Tensor], requires_grad: bool, conj: bool, neg: bool
+) -> Tensor:
+    # A tensor made in inference mode could never be trained.
+    with (
+        torch.inference_mode(torch.is_inference_mode_enabled() and not requires_grad),
+        DisableTorchFunctionSubclass(),
+    ):
+        tensor = make(*arguments)
+        if conj:
+            torch._C._set_conj(tensor, True)
+        if neg:
+            torch._C._set_neg(tensor, True)
+        if type(tensor) is not cls:
+            tensor = Tensor._make_subclass(cls, tensor, requires_grad)
+        elif requires_grad:
+            tensor.requires_grad = True
+        watch_if_trained(tensor)
+    return tensor
+
+
+def set_state(tensor: Tensor, state: tuple[Any, Any]) -> None:
+    attributes.set_state(tensor, state[0])
+    with DisableTorchFunctionSubclass():
+        hooks.set_on_tensor(tensor, state[1])
+
+
+def watch_if_trained(tensor: Tensor) -> None:
+    if tensor.is_sparse and tensor.is_leaf and (tensor.requires_grad or isinstance(tensor, Parameter)):
+        _sparse_step.watch(tensor)
+
+
+def share_ahead(tensor: Tensor, refuse: bool) -> None:
+    """Move now what pickling the tensor would move. With `refuse`, a non-leaf tensor raises."""
+    if type(tensor) is Tensor and not tensor.requires_grad and _dispatch_keys(tensor).raw_repr() in _PLAIN:
+        storage = tensor.untyped_storage()
+        if storages.share(storage) is None:
+            _storage.share(storage)
+        return
+    with DisableTorchFunctionSubclass():
+        if refuse:
+            refuse_non_leaf(tensor)
+        if not tensor.is_cpu or reduces_itself(type(tensor)) or _is_wrapper(tensor):
+            return
+        _refuse_by_name(tensor)
+        for part in sparse.buffers(tensor) if tensor.layout in sparse.LAYOUTS else (tensor,):
+            _storage.share(part.untyped_storage())
