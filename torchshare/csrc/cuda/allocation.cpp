@@ -1,0 +1,225 @@
+#include "allocation.h"
+
+#include <fcntl.h>
+#include <pthread.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstdint>
+#include <cstdio>
+#include <cstring>
+#include <map>
+#include <mutex>
+#include <set>
+#include <utility>
+
+namespace torchshare::cuda {
+namespace {
+
+// The mutex is never held across a driver call, nor while an allocation is destroyed.
+struct Table {
+  struct Range {
+    Address start;
+    std::weak_ptr<Allocation> allocation;
+  };
+
+  std::mutex mutex;
+  std::map<Id, std::weak_ptr<Allocation>> by_id;
+  std::map<Address, Range> by_end;
+  std::set<int> descriptors;
+  std::vector<Mapping> unreleased;
+};
+
+// Never destroyed: a tensor may be released after the static destructors.
+Table& table = *new Table;
+
+void close_descriptors_in_child() {
+  for (int descriptor : table.descriptors) close(descriptor);
+  table.descriptors.clear();
+  table.mutex.unlock();
+}
+
+[[maybe_unused]] const int fork_handlers =
+    pthread_atfork([] { table.mutex.lock(); }, [] { table.mutex.unlock(); }, close_descriptors_in_child);
+
+Properties properties_for(int device) {
+  Properties properties{};
+  properties.type = kAllocationPinned;
+  properties.handle_types = kHandleDescriptor;
+  properties.location = {kLocationDevice, device};
+  return properties;
+}
+
+std::size_t granularity_of(int device) {
+  Properties properties = properties_for(device);
+  std::size_t granularity = 0;
+  driver().granularity(&granularity, &properties, kGranularityMinimum);
+  return granularity;
+}
+
+void grant(const Mapping& mapping, int device) {
+  Access access{{kLocationDevice, device}, kAccessReadWrite};
+  driver().set_access(mapping.address, mapping.size, &access, std::size_t{1});
+}
+
+// Torch copies between GPUs with kernels that address both, and the peer access that it enables for that
+// does not cover this kind of memory. A peer that the driver turns down here is out of torch's reach too.
+void grant_to_peers(const Mapping& mapping) {
+  for (int peer : devices().at(mapping.device).peers) {
+    try {
+      grant(mapping, peer);
+    } catch (const Error& error) {
+      Result why = error.result;
+      if (why != kInvalidDevice && why != kPeerAccessUnsupported && why != kTooManyPeers &&
+          why != kNotSupported) {
+        throw;
+      }
+    }
+  }
+}
+
+// Goes on from wherever an earlier attempt stopped.
+void give_back(Mapping& mapping) {
+  if (!mapping.has_handle) return;
+  const Driver& api = driver();
+  InContext context(mapping.device);
+  if (mapping.in_use) api.synchronize();
+  mapping.in_use = false;
+  if (mapping.mapped) api.unmap(mapping.address, mapping.size);
+  mapping.mapped = false;
+  if (mapping.address) api.free_range(mapping.address, mapping.size);
+  mapping.address = 0;
+  api.release(mapping.handle);
+  mapping.has_handle = false;
+  context.leave();
+}
+
+void release(Mapping mapping, bool report) {
+  try {
+    give_back(mapping);
+  } catch (const Error& error) {
+    if (error.result == kDeinitialized) return;
+    if (report) std::fprintf(stderr, "torchshare: while releasing GPU memory, %s.\n", error.what());
+    std::lock_guard lock(table.mutex);
+    if (mapping.has_handle) table.unreleased.push_back(mapping);
+  }
+}
+
+void retry_unreleased() {
+  std::unique_lock lock(table.mutex);
+  std::vector<Mapping> waiting = std::exchange(table.unreleased, {});
+  lock.unlock();
+  for (const Mapping& mapping : waiting) release(mapping, false);
+}
+
+}  // namespace
+
+Allocation::Allocation(const Id& id, int device) : id_(id) { mapping_.device = device; }
+
+Allocation::Pointer Allocation::create(const Id& id, int device, std::size_t size) {
+  InContext context(device);
+  retry_unreleased();
+  std::size_t granularity = granularity_of(device);
+  Properties properties = properties_for(device);
+  Pointer allocation(new Allocation(id, device));
+  Mapping& mapping = allocation->mapping_;
+  mapping.size = (size + granularity - 1) / granularity * granularity;
+  driver().create(&mapping.handle, mapping.size, &properties, Flags{0});
+  mapping.has_handle = true;
+  allocation->map(granularity);
+  context.leave();
+  publish(allocation);
+  return allocation;
+}
+
+Allocation::Pointer Allocation::import(const Id& id, int device, std::size_t size, int descriptor) {
+  InContext context(device);
+  static auto& one_at_a_time = *new std::mutex;
+  std::lock_guard lock(one_at_a_time);
+  if (Pointer known = find(id)) return known;
+  retry_unreleased();
+  Pointer allocation(new Allocation(id, device));
+  int copy = fcntl(descriptor, F_DUPFD_CLOEXEC, 0);
+  if (copy < 0) throw Error(std::string("cannot keep a descriptor of GPU memory: ") + std::strerror(errno));
+  allocation->keep(copy);
+  Mapping& mapping = allocation->mapping_;
+  mapping.size = size;
+  // The descriptor goes in the pointer itself, not behind it.
+  driver().import_handle(&mapping.handle, reinterpret_cast<void*>(std::intptr_t{copy}), kHandleDescriptor);
+  mapping.has_handle = true;
+  allocation->map(granularity_of(device));
+  context.leave();
+  publish(allocation);
+  return allocation;
+}
+
+void Allocation::map(std::size_t alignment) {
+  Address address = 0;
+  driver().reserve(&address, mapping_.size, alignment, Address{0}, Flags{0});
+  mapping_.address = address;
+  driver().map(address, mapping_.size, std::size_t{0}, mapping_.handle, Flags{0});
+  mapping_.mapped = true;
+  grant(mapping_, mapping_.device);
+  grant_to_peers(mapping_);
+}
+
+void Allocation::publish(const Pointer& allocation) {
+  allocation->mapping_.in_use = true;
+  std::lock_guard lock(table.mutex);
+  table.by_id[allocation->id()] = allocation;
+  table.by_end[allocation->address() + allocation->size()] = {allocation->address(), allocation};
+}
+
+Allocation::Pointer Allocation::find(const Id& id) {
+  std::lock_guard lock(table.mutex);
+  auto entry = table.by_id.find(id);
+  return entry == table.by_id.end() ? nullptr : entry->second.lock();
+}
+
+Allocation::Pointer Allocation::containing(Address address) {
+  std::lock_guard lock(table.mutex);
+  auto entry = table.by_end.upper_bound(address);
+  if (entry == table.by_end.end() || address < entry->second.start) return nullptr;
+  return entry->second.allocation.lock();
+}
+
+void Allocation::keep(int descriptor) {
+  std::lock_guard lock(table.mutex);
+  if (descriptor_ >= 0) {  // another thread was first
+    close(descriptor);
+    return;
+  }
+  descriptor_ = descriptor;
+  table.descriptors.insert(descriptor);
+}
+
+int Allocation::descriptor() {
+  const Driver& api = driver();
+  if (std::lock_guard lock(table.mutex); descriptor_ >= 0) return descriptor_;
+  InContext context(device());
+  int exported = -1;
+  api.export_handle(&exported, mapping_.handle, kHandleDescriptor, Flags{0});
+  fcntl(exported, F_SETFD, FD_CLOEXEC);
+  keep(exported);
+  context.leave();
+  return descriptor_;
+}
+
+Allocation::~Allocation() {
+  if (closed()) return;
+  try {
+    {
+      std::lock_guard lock(table.mutex);
+      // The id may already name a newer mapping of the same memory.
+      auto entry = table.by_id.find(id_);
+      if (entry != table.by_id.end() && entry->second.expired()) table.by_id.erase(entry);
+      if (mapping_.in_use) table.by_end.erase(address() + size());
+      if (table.descriptors.erase(descriptor_)) close(descriptor_);
+    }
+    retry_unreleased();
+    release(mapping_, true);
+  } catch (const std::exception&) {  // out of host memory: the mapping stays until the process ends
+  }
+}
+
+}  // namespace torchshare::cuda

@@ -1,0 +1,68 @@
+// GPU memory that several processes map, on the driver's virtual memory management API.
+//
+// An allocation has one random id in all processes. Each maps it at most once, and unmaps it when the
+// last shared_ptr goes. The driver frees the memory once no process has a mapping, a handle or a
+// descriptor of it, so there is no count of our own that a crash could leave wrong.
+//
+// The descriptor stays open as long as the mapping. cuda.h does not promise that an imported handle can be
+// exported again, so a receiver passes on the descriptor that it got. A forked child, which cannot use
+// them, closes all descriptors at once: they would keep the memory from being freed.
+#pragma once
+
+#include <memory>
+
+#include "driver.h"
+
+namespace torchshare::cuda {
+
+using Id = std::array<char, 16>;
+
+// What a process has to give back to the driver. Each member is cleared as it is given back.
+struct Mapping {
+  int device = 0;
+  std::size_t size = 0;
+  bool has_handle = false;
+  Handle handle = 0;
+  Address address = 0;
+  bool mapped = false;
+  bool in_use = false;  // work on the device may refer to it
+};
+
+class Allocation {
+ public:
+  using Pointer = std::shared_ptr<Allocation>;
+
+  // New memory of at least `size` bytes.
+  static Pointer create(const Id& id, int device, std::size_t size);
+  // The memory behind another process's descriptor, which stays the caller's.
+  static Pointer import(const Id& id, int device, std::size_t size, int descriptor);
+
+  // What this process has mapped, or null. Neither loads the driver.
+  static Pointer find(const Id& id);
+  static Pointer containing(Address address);
+
+  Allocation(const Allocation&) = delete;
+  Allocation& operator=(const Allocation&) = delete;
+  // Waits for the device. If the driver fails, it says so on stderr and a later call tries again.
+  ~Allocation();
+
+  const Id& id() const { return id_; }
+  int device() const { return mapping_.device; }
+  Address address() const { return mapping_.address; }
+  std::size_t size() const { return mapping_.size; }
+
+  // For another process to import. It stays this allocation's.
+  int descriptor();
+
+ private:
+  Allocation(const Id& id, int device);
+  void map(std::size_t alignment);
+  void keep(int descriptor);
+  static void publish(const Pointer& allocation);
+
+  Id id_;
+  Mapping mapping_;
+  int descriptor_ = -1;  // guarded by the table's mutex
+};
+
+}  // namespace torchshare::cuda
