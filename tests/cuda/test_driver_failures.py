@@ -1,0 +1,69 @@
+"""Each driver call fails in turn."""
+
+import os
+import pickle
+import re
+import tempfile
+from multiprocessing.reduction import ForkingPickler
+
+import pytest
+
+from tests.support import ROOT
+from torchshare import TorchShareError
+from torchshare._selftest.cuda.driver_checks import holding
+from torchshare.cuda import _allocation, _driver
+
+from .simulation import NOT_SUPPORTED, UNKNOWN, driver, held, peer, simulated, trace
+
+
+def whole_life(message):
+    _driver.devices()
+    pickle.loads(ForkingPickler.dumps(_allocation.create(0, 4)))
+    pickle.loads(message)
+
+
+def fail_at(_, position, message):
+    """Return what the failure said, as an error or on stderr, and what is held afterwards."""
+    with tempfile.TemporaryFile() as stderr:
+        os.dup2(stderr.fileno(), 2)
+        driver().simulatorFail(position, UNKNOWN)
+        said = ""
+        try:
+            whole_life(message)
+        except TorchShareError as error:
+            said = str(error)
+        _allocation.create(0, 4)  # the driver still serves, and a release that failed is tried again
+        stderr.seek(0)
+        return said + stderr.read().decode(), held()
+
+
+@simulated
+def test_every_failure_names_its_call_and_leaks_nothing():
+    with peer() as sender:
+        message = sender.call(
+            lambda kept: bytes(ForkingPickler.dumps(vars(kept).setdefault("it", holding(b"x"))))
+        )
+        with peer() as victim:
+            calls = victim.call(lambda _: (driver().simulatorForget(), whole_life(message), trace())[2])
+        calls = [call.removesuffix("_v2") for call in calls]
+        declared = re.findall(r"X\(\w+, (cu\w+)", (ROOT / "torchshare/csrc/cuda/api.h").read_text())
+        assert set(calls) == set(declared) - {"cuGetErrorName"}
+        for position, call in enumerate(calls):
+            with peer() as victim:
+                said, left = victim.call(fail_at, position, message)
+            assert said.count(" failed with ") == 1, (position, said)
+            assert f"{call} failed with CUDA_ERROR_UNKNOWN (999)" in said, (position, said)
+            assert left == {}, (position, call)
+
+
+@simulated
+def test_a_peer_that_the_driver_turns_down_does_not_stop_an_allocation():
+    _allocation.create(0, 4)
+    driver().simulatorForget()
+    _allocation.create(0, 4)
+    own_grant = trace().index("cuMemSetAccess")
+    driver().simulatorFail(own_grant + 1, NOT_SUPPORTED)
+    assert _allocation.create(0, 4).size
+    driver().simulatorFail(own_grant, NOT_SUPPORTED)
+    with pytest.raises(TorchShareError, match="cuMemSetAccess"):
+        _allocation.create(0, 4)

@@ -1,0 +1,43 @@
+import pytest
+
+from torchshare._selftest import cuda as selftest
+from torchshare._selftest.cuda import driver_checks, tensor_checks
+from torchshare._selftest.cuda.harness import expect
+
+from .simulation import build_accelerator, in_child, needs_host_torch, needs_swap, python
+
+
+def test_the_driver_half_passes_but_is_not_taken_for_the_whole(simulator):
+    script = "import torch; torch.version.cuda = None; from torchshare._selftest.cuda import run; exit(run())"
+    result = python("-c", script, simulator=simulator)
+    *checks, last = result.stdout.splitlines()
+    assert checks == [f"ok    driver: {name}" for name in driver_checks.CHECKS], result.stderr
+    assert "this build of torch" in last and (result.returncode, result.stderr) == (1, "")
+
+
+@needs_host_torch
+@needs_swap
+def test_the_tensor_half_passes_on_host_memory(simulator):
+    result = python(
+        "-m", "tests.cuda.on_host_torch", simulator=simulator, LD_PRELOAD=build_accelerator(simulator)
+    )
+    lines = result.stdout.splitlines()
+    assert lines == [f"ok    tensor: {name}" for name in tensor_checks.CHECKS], result.stderr
+    assert result.returncode == 0 and "simulated driver" not in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("check", "line", "status"),
+    [
+        (lambda _: expect("one", 2, 1), "FAIL  driver: it: AssertionError('one: expected 1, found 2')", 1),
+        (driver_checks.CHECKS["reordered devices"], "skip  driver: it: it takes two GPUs", 0),
+    ],
+)
+def test_a_failure_fails_the_run_and_a_skip_does_not(check, line, status, capfd, monkeypatch):
+    monkeypatch.setenv("SIMULATED_GPUS", "s")
+    monkeypatch.setattr("torch.version.cuda", "13.0")
+    monkeypatch.setattr(driver_checks, "CHECKS", {"it": check})
+    monkeypatch.setattr(tensor_checks, "CHECKS", {})
+    monkeypatch.setattr(selftest, "_START_METHOD", "fork")
+    in_child(lambda: expect("the status", selftest.run(), status))
+    assert capfd.readouterr().out == f"{line}\n"

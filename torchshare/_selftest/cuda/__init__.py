@@ -1,0 +1,45 @@
+"""`python -m torchshare selftest --cuda`: what only a GPU can show.
+
+The driver checks use torchshare's native code and the driver alone. The tensor checks add torch's CUDA build.
+"""
+
+import multiprocessing
+import traceback
+from collections.abc import Callable
+
+from ...cuda import _driver
+from ...errors import TorchShareError
+from . import driver_checks, tensor_checks
+from .harness import NotApplicable, Peer
+
+_START_METHOD = "forkserver"  # safe after CUDA, and fast
+
+
+def run() -> int:
+    """Print one line for each check. Return 0 only if both halves ran and no check failed."""
+    try:
+        if not _driver.devices()[0].supported:
+            raise TorchShareError("cuda:0 lacks virtual memory management or the export of descriptors.")
+        multiprocessing.set_forkserver_preload([__name__])
+        passed = [_run(f"driver: {name}", check) for name, check in driver_checks.CHECKS.items()]
+        _driver.require_torch()
+    except TorchShareError as error:
+        print(f"FAIL  cannot go on. {error}")
+        return 1
+    passed += [_run(f"tensor: {name}", check) for name, check in tensor_checks.CHECKS.items()]
+    return 0 if all(passed) else 1
+
+
+def _run(name: str, check: Callable[[Peer], None]) -> bool:
+    try:
+        with Peer(_START_METHOD) as peer:
+            check(peer)
+    except NotApplicable as reason:
+        print(f"skip  {name}: {reason}", flush=True)
+    except Exception as error:
+        print(f"FAIL  {name}: {error!r}", flush=True)
+        traceback.print_exc()
+        return False
+    else:
+        print(f"ok    {name}", flush=True)
+    return True

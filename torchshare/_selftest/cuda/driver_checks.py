@@ -1,0 +1,94 @@
+"""Checks of the native route, on allocations and their bytes."""
+
+import os
+
+from ...cuda import _allocation
+from ...cuda._allocation import Allocation
+from . import raw
+from .harness import Peer, expect, expect_fork_refusal, open_descriptors, reverse_devices
+
+_SIZE = 3 << 20  # not a multiple of the driver's granularity
+_NOISE_BYTES = 128 << 20  # other programs may use the GPU too; a leak here would be 2,000 MiB
+
+
+def holding(data: bytes) -> Allocation:
+    allocation = _allocation.create(0, len(data))
+    raw.write(allocation, data)
+    return allocation
+
+
+def _both_directions(peer: Peer) -> None:
+    first, second, third = (os.urandom(_SIZE) for _ in range(3))
+    memory = holding(first)
+    peer.keep(memory=memory)
+    expect("the bytes that arrive", peer.call(lambda kept: raw.read(kept.memory, _SIZE)), first)
+    peer.call(lambda kept, data: raw.write(kept.memory, data), second)
+    expect("the receiver's write", raw.read(memory, _SIZE), second)
+    raw.write(memory, third)
+    expect("the sender's write", peer.call(lambda kept: raw.read(kept.memory, _SIZE)), third)
+
+
+def _mapped_once(peer: Peer) -> None:
+    memory = holding(b"once")
+    peer.keep(first=memory)
+    peer.keep(second=memory)
+    expect("one address", peer.call(lambda kept: kept.first.address == kept.second.address), True)
+    expect("the address on return", peer.call(lambda kept: kept.first).address, memory.address)
+
+
+def _outlives_sender(peer: Peer) -> None:
+    data = os.urandom(_SIZE)
+    memory = peer.call(lambda _, data: holding(data), data)
+    peer.kill()
+    expect("the bytes after the sender's end", raw.read(memory, _SIZE), data)
+    with Peer("forkserver") as third:
+        expect("the bytes sent on", third.call(lambda _, memory: raw.read(memory, _SIZE), memory), data)
+
+
+def _reordered_devices(peer: Peer) -> None:
+    ordinal = reverse_devices(peer)
+    found = peer.call(lambda _, memory: (memory.device, raw.read(memory, 4)), holding(b"uuid"))
+    expect("the device and the bytes", found, (ordinal, b"uuid"))
+
+
+def _pending_write(peer: Peer) -> None:
+    memory = holding(bytes(_SIZE))
+    peer.keep(memory=memory)  # so that the peer is started, and faster than the delay
+    raw.fill_later(0, memory.address, 7, _SIZE)
+    expect("the bytes", peer.call(lambda _, memory: raw.read(memory, _SIZE), memory), b"\7" * _SIZE)
+
+
+def _usage(_: object) -> tuple[int, int]:
+    return raw.free_bytes(0), open_descriptors()
+
+
+def _memory_returns(peer: Peer) -> None:
+    def send(number: int) -> None:
+        data = number.to_bytes(8)
+        expect("the bytes", peer.call(lambda _, memory: raw.read(memory, 8), holding(data)), data)
+
+    def usage() -> list[tuple[int, int]]:
+        return [peer.call(_usage), _usage(None)]
+
+    send(0)
+    before = usage()
+    for number in range(1000):
+        send(number)
+    for (free_before, open_before), (free, still_open) in zip(before, usage(), strict=True):
+        expect("descriptors left open", max(still_open - open_before - 2, 0), 0)  # the last exchange has two
+        expect("bytes lost", max(free_before - free - _NOISE_BYTES, 0), 0)
+
+
+def _fork(_: Peer) -> None:
+    expect_fork_refusal(holding(b"fork"))
+
+
+CHECKS = {
+    "values and writes in both directions": _both_directions,
+    "one mapping in each process": _mapped_once,
+    "use after the sender exits": _outlives_sender,
+    "reordered devices": _reordered_devices,
+    "a write pending on a side stream": _pending_write,
+    "memory back after 1,000 sends": _memory_returns,
+    "fork after CUDA": _fork,
+}

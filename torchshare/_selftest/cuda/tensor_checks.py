@@ -1,0 +1,133 @@
+"""Checks of CUDA tensors, on both routes."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ... import cuda
+from . import raw
+from .harness import Peer, expect, expect_fork_refusal, expect_refusal, reverse_devices
+
+Route = Callable[[Any], Any]
+
+
+def _ramp(*shape: int) -> torch.Tensor:
+    return torch.arange(torch.Size(shape).numel(), dtype=torch.float32).reshape(shape).to("cuda:0")
+
+
+def _add(tensor: torch.Tensor, amount: float) -> None:
+    tensor.detach().add_(amount)
+    torch.cuda.synchronize(tensor.device)
+
+
+def _both_directions(route: Route, peer: Peer) -> None:
+    tensor = route(_ramp(3))
+    peer.keep(tensor=tensor)
+    expect("the values that arrive", peer.call(lambda kept: kept.tensor.tolist()), [0, 1, 2])
+    peer.call(lambda kept: _add(kept.tensor, 10))
+    expect("the receiver's write", tensor.tolist(), [10, 11, 12])
+    _add(tensor, 10)
+    expect("the sender's write", peer.call(lambda kept: kept.tensor.tolist()), [20, 21, 22])
+
+
+def _views(route: Route, peer: Peer) -> None:
+    base = _ramp(2, 3)
+    base, column = route([base, base[:, 1]])
+    peer.keep(base=base)
+    peer.keep(column=column)
+    same = peer.call(lambda kept: kept.base.untyped_storage() is kept.column.untyped_storage())
+    expect("one storage", same, True)
+    peer.call(lambda kept: _add(kept.column, 10))
+    expect("a write through a view", base.tolist(), [[0, 11, 2], [3, 14, 5]])
+
+
+def _gradient(_: object, parameter: torch.Tensor) -> tuple[type, list[float]]:
+    parameter.sum().backward()
+    assert parameter.grad is not None
+    return type(parameter), parameter.grad.tolist()
+
+
+def _hooked_parameter(route: Route, peer: Peer) -> None:
+    parameter = route(torch.nn.Parameter(_ramp(2)))
+    parameter.register_hook(lambda gradient: gradient * 3)
+    expect("the type and the gradient", peer.call(_gradient, parameter), (torch.nn.Parameter, [3, 3]))
+    expect_refusal("detach()", lambda: peer.keep(result=parameter * 2))
+
+
+def _sparse(layout: torch.layout, route: Route, peer: Peer) -> None:
+    tensor = route(torch.tensor([[0.0, 1], [2, 0]]).to_sparse(layout=layout).to("cuda:0"))
+    peer.keep(tensor=tensor)
+    peer.call(lambda kept: _add(kept.tensor.values(), 10))
+    arrived = peer.call(lambda kept: (str(kept.tensor.layout), kept.tensor.cpu().to_dense().tolist()))
+    expect("the layout and the values", arrived, (str(layout), [[0, 11], [12, 0]]))
+    expect("the receiver's write", tensor.values().tolist(), [11, 12])
+
+
+def _as_floats(storage: torch.UntypedStorage) -> torch.Tensor:
+    return torch.empty(0, device=storage.device).set_(storage, 0, (storage.nbytes() // 4,), (1,))
+
+
+def _bare_storage(route: Route, peer: Peer) -> None:
+    tensor = route(_ramp(2))
+    peer.call(lambda _, storage: _add(_as_floats(storage), 10), tensor.untyped_storage())
+    expect("a write through the storage", tensor.tolist(), [10, 11])
+    nothing = route(_ramp(0))
+    expect("an empty tensor", peer.call(lambda _, it: (str(it.device), it.numel()), nothing), ("cuda:0", 0))
+
+
+def _back_to_sender(route: Route, _: Peer) -> None:
+    ours, theirs = torch.multiprocessing.Pipe()
+    with ours, theirs:
+        tensor = route(_ramp(2))
+        ours.send(tensor)
+        expect("one storage", theirs.recv().untyped_storage() is tensor.untyped_storage(), True)
+        ours.send(route(_ramp(2)))
+        _add(_ramp(2), 10)  # takes the dropped tensor's place, if that was given up
+        expect("a tensor that its sender dropped", theirs.recv().tolist(), [0, 1])
+
+
+def _reordered_devices(route: Route, peer: Peer) -> None:
+    ordinal = reverse_devices(peer)
+    found = peer.call(
+        lambda _, it: (it.device.index, it.tolist(), it[::2].to("cuda:0").tolist()), route(_ramp(3))
+    )
+    expect("the device, the values and a copy to another GPU", found, (ordinal, [0, 1, 2], [0, 2]))
+
+
+def _outlives_sender(peer: Peer) -> None:
+    made, moved = peer.call(lambda _: (cuda.empty(2).fill_(7), cuda.share(_ramp(2))))
+    peer.kill()
+    _add(made, 1)
+    expect("the values after the sender's end", (made.tolist(), moved.tolist()), ([8, 8], [0, 1]))
+
+
+def _pending_write(peer: Peer) -> None:
+    tensor = cuda.empty(4, dtype=torch.uint8, device=0).zero_()
+    peer.call(lambda _, tensor: tensor.tolist(), tensor)  # so that the peer is faster than the delay
+    raw.fill_later(0, tensor.data_ptr(), 7, 4)
+    expect("the values", peer.call(lambda _, tensor: tensor.tolist(), tensor), [7] * 4)
+
+
+_ROUTES: dict[str, Route] = {"torch's IPC": lambda obj: obj, "native": cuda.share}
+_ON_EACH_ROUTE: dict[str, Callable[[Route, Peer], None]] = {
+    "values and writes in both directions": _both_directions,
+    "views": _views,
+    "a Parameter with a hook": _hooked_parameter,
+    "sparse COO": functools.partial(_sparse, torch.sparse_coo),
+    "sparse CSR": functools.partial(_sparse, torch.sparse_csr),
+    "bare and empty storages": _bare_storage,
+    "a message back to its sender": _back_to_sender,
+    "reordered devices": _reordered_devices,
+    "fork after CUDA": lambda route, _: expect_fork_refusal(route(_ramp(2))),
+}
+CHECKS: dict[str, Callable[[Peer], None]] = {
+    **{
+        f"{name} ({route_name})": functools.partial(check, route)
+        for name, check in _ON_EACH_ROUTE.items()
+        for route_name, route in _ROUTES.items()
+    },
+    "use after the sender exits": _outlives_sender,
+    "a write pending on a side stream": _pending_write,
+}
