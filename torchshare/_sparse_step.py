@@ -70,7 +70,7 @@ def watch(parameter: torch.Tensor) -> None:
     homes, data = _homes, parameter.detach()
     owner = weakref.ref(parameter, lambda _: homes.pop(key, None))
     indices = data._indices() if data.is_sparse else None
-    _homes[key] = _Home(owner, _values(data), indices, data.is_sparse and data.is_coalesced())
+    _homes[key] = _Home(owner, values_of(data), indices, data.is_sparse and data.is_coalesced())
     if not _hooks:
         _hooks["before"] = register_optimizer_step_pre_hook(_before_step)
         _hooks["after"] = register_optimizer_step_post_hook(_after_step)
@@ -86,6 +86,18 @@ def unwatch_all() -> None:
     while _hooks:
         _hooks.popitem()[1].remove()
     _homes.clear()
+
+
+def values_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The dense tensor that holds the values of a tensor of any layout."""
+    data = tensor.detach()
+    return data if data.layout == torch.strided else data._values() if data.is_sparse else data.values()
+
+
+def exact_addends(before: torch.Tensor, after: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The change, and what rounding loses of it. Added in turn to `before`, they give the bits of `after`."""
+    change = after - before
+    return change, after - (before + change)
 
 
 def _before_step(optimizer: Optimizer, *_: Any) -> None:
@@ -124,7 +136,7 @@ def _watched(optimizer: Optimizer) -> Iterator[tuple[torch.Tensor, _Home]]:
 def _watched_state(state: dict[str, Any]) -> Iterator[tuple[torch.Tensor, _Home]]:
     for value in state.values():
         if isinstance(value, torch.Tensor) and value.is_sparse:
-            if id(value) not in _homes and value.is_cpu and _values(value).is_shared():
+            if id(value) not in _homes and value.is_cpu and values_of(value).is_shared():
                 watch(value)
             if home := _homes.get(id(value)):
                 yield value, home
@@ -145,7 +157,7 @@ def _wind_up(watched: list[tuple[torch.Tensor, _Home]], depth: int) -> None:
     losses = []
     for tensor, home in watched:
         if home.snapshot is None:
-            if _values(tensor).data_ptr() != home.values.data_ptr():
+            if values_of(tensor).data_ptr() != home.values.data_ptr():
                 losses.append((tensor, _REPLACED))
         elif home.snapshot.depth >= depth:
             before, home.snapshot = home.snapshot.values, None
@@ -169,10 +181,8 @@ def _merge(stepped: torch.Tensor, before: torch.Tensor, home: _Home) -> bool:
         if aligned is None or summed is None:
             return False
         before, after = summed, aligned
-    change = after - before
-    home.values.add_(change)
-    # What rounding lost: with it, a process that trains alone gets the bits of an unshared step.
-    home.values.add_(after - change.add_(before))
+    for addend in exact_addends(before, after):
+        home.values.add_(addend)
     return True
 
 
@@ -217,10 +227,6 @@ def _same_compressed_pattern(a: torch.Tensor, b: torch.Tensor) -> bool:
             a.col_indices(), b.col_indices()
         )
     return torch.equal(a.ccol_indices(), b.ccol_indices()) and torch.equal(a.row_indices(), b.row_indices())
-
-
-def _values(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach()._values() if tensor.is_sparse else tensor.detach().values()
 
 
 def _bind(tensor: torch.Tensor, home: _Home, values: torch.Tensor) -> None:

@@ -1,0 +1,161 @@
+import ctypes
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import torchshare
+
+from .support import WAIT_S, Tiny, assert_same_weights, is_gone, program, source, wait_until
+
+
+def raise_error():
+    raise KeyError("no such row")
+
+
+def kill_self_beside_a_child():
+    if os.fork() == 0:
+        threading.Event().wait()
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+@pytest.mark.parametrize("start_method", ["fork", "forkserver"])
+@pytest.mark.parametrize(
+    ("fault", "text"),
+    [
+        (raise_error, "raised KeyError: 'no such row'.*in raise_error"),
+        (kill_self_beside_a_child, "was killed by SIGKILL"),
+        (lambda: os._exit(0), "exited with code 0 and no result"),
+        (lambda: sys.exit(3), "raised SystemExit: 3"),
+        (threading.Lock, "returned a result that cannot be sent.*lock"),
+    ],
+    ids=["raise", "kill", "_exit", "exit", "result"],
+)
+def test_one_failure_stops_the_others_and_the_model_keeps_what_was_learnt(fault, text, start_method):
+    pids = torch.zeros(2, dtype=torch.int64)
+
+    def work(worker):
+        worker.model[worker.rank] = os.getpid()
+        wait_until(worker.model.all)
+        return fault() if worker.rank == 1 else threading.Event().wait()
+
+    with pytest.raises(torchshare.WorkerError, match=f"(?s)worker 1 {text}"):
+        torchshare.hogwild(work, pids, workers=2, start_method=start_method)
+    assert pids.all() and all(map(is_gone, pids.tolist()))
+
+
+def test_a_result_that_cannot_be_loaded():
+    class Result:
+        def __reduce__(self):
+            return int, ("not a number",)
+
+    with pytest.raises(torchshare.WorkerError, match=r"worker 0 .*cannot be loaded.*not a number"):
+        torchshare.hogwild(lambda _: Result(), Tiny(), workers=1, start_method="fork")
+
+
+def test_a_time_out_stops_even_a_worker_that_ignores_sigterm():
+    def work(worker):
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        while True:
+            worker.report()
+
+    before = multiprocessing.active_children()
+    with pytest.raises(torchshare.WorkerError, match="timed out: worker 0") as caught:
+        torchshare.hogwild(work, Tiny(), workers=1, timeout=0.5, start_method="fork")
+    assert isinstance(caught.value, TimeoutError)
+    assert set(multiprocessing.active_children()) <= set(before)
+
+
+def hold_the_gil_beside_a_child(worker):
+    if (child := os.fork()) != 0:
+        mapped = Path("/proc/self/maps").read_text().splitlines()
+        named = [line for line in mapped if "/dev/shm/sem." in line and "(deleted)" not in line]
+        os.write(1, f"{os.getpid()} {child} {len(named)}\n".encode())
+    while True:
+        ctypes.PyDLL(None).pause()
+
+
+@pytest.mark.parametrize(
+    ("start_method", "ending"),
+    [("fork", "Ctrl-C"), ("fork", "kill"), ("forkserver", "kill"), ("spawn", "Ctrl-C")],
+)
+def test_no_process_and_no_named_semaphore_outlives_the_parent(start_method, ending):
+    code = f"""
+        import _multiprocessing, signal, sys, torch, torchshare
+        from {__name__} import hold_the_gil_beside_a_child
+
+        _multiprocessing.SemLock = None
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        try:
+            torchshare.hogwild(hold_the_gil_beside_a_child, torch.ones(1), workers=2,
+                               start_method={start_method!r})
+        except KeyboardInterrupt:
+            print("interrupted", flush=True)
+            sys.stdin.read()
+    """
+    with program(source(code), stdin=subprocess.PIPE) as parent:
+        lines = [[int(word) for word in parent.stdout.readline().split()] for _ in range(2)]
+        assert [line[2:] for line in lines] == [[0], [0]]
+        pids = [pid for line in lines for pid in line[:2]]
+        assert not any(map(is_gone, pids))
+        if ending == "kill":
+            parent.kill()
+        else:
+            os.killpg(parent.pid, signal.SIGINT)
+            assert parent.stdout.readline() == "interrupted\n"
+            assert is_gone(lines[0][0]) and is_gone(lines[1][0])
+        wait_until(lambda: all(map(is_gone, pids)))
+        assert "Traceback" not in parent.communicate(timeout=WAIT_S)[1]
+
+
+def test_a_script_without_a_main_guard_is_told_so(tmp_path):
+    script = tmp_path / "unguarded.py"
+    script.write_text(
+        "import torch, torchshare\ntorchshare.hogwild(print, torch.ones(1), workers=1, start_method='spawn')"
+    )
+    with program([sys.executable, script]) as process:
+        last_line = process.communicate(timeout=WAIT_S)[1].splitlines()[-1]
+    assert "WorkerError: worker 0" in last_line and "__main__" in last_line
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "text"),
+    [
+        ({"workers": 0}, ValueError, "workers=0"),
+        ({"workers": 1.5}, TypeError, "workers=1.5"),
+        ({"threads": -1}, ValueError, "threads=-1"),
+        ({"timeout": float("nan")}, ValueError, "timeout=nan"),
+        ({"seed": "1"}, TypeError, "seed='1'"),
+        ({"progress": "yes"}, TypeError, "progress='yes'"),
+        ({"args": torch.ones(2)}, TypeError, r"args=\(value,\)"),
+        ({"initializer": 3}, TypeError, "initializer"),
+        ({"start_method": "thread"}, ValueError, "start_method='thread'"),
+        ({"optimizer": torch.optim.Adam}, TypeError, "must be an instance"),
+        ({"optimizer": torch.optim.Adam(Tiny().parameters())}, ValueError, "another model"),
+        ({"fn": nn.Identity()}, TypeError, "training function first"),
+        ({"model": "model.pt"}, TypeError, "model must be a module"),
+        ({"sync_every": 1}, torchshare.TorchShareError, "init_process_group"),
+        ({"group": object()}, ValueError, "without sync_every"),
+    ],
+    ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
+)
+def test_bad_arguments_are_named_and_leave_the_model_as_it_was(options, error, text):
+    model = Tiny()
+    with pytest.raises(error, match=text):
+        torchshare.hogwild(**{"fn": print, "model": model} | options)
+    assert_same_weights(model, Tiny())
+    assert not model.table.weight.is_shared()
+
+
+def test_an_argument_that_cannot_be_sent_starts_no_worker():
+    before = multiprocessing.active_children()
+    with pytest.raises(TypeError, match="lock"):
+        torchshare.hogwild(print, Tiny(), args=(threading.Lock(),), start_method="forkserver")
+    assert set(multiprocessing.active_children()) <= set(before)

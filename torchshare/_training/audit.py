@@ -1,0 +1,77 @@
+"""Finds out, when a worker ends, whether what it trained was still the shared memory."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch.optim import Optimizer
+
+from .._sparse_step import values_of
+from ..errors import TorchShareError
+from . import optimizer_state
+from .contents import contents_of, parameters_of
+
+
+class PrivateState(NamedTuple):
+    parameter: int  # its position in the optimizer
+    name: str
+    value: Any
+
+
+class Findings(NamedTuple):
+    copied_buffers: list[str]  # rebound, and then copied to the shared ones
+    lost_buffers: list[str]  # rebound to something that does not fit there
+    private_state: list[PrivateState]
+
+
+class Audit:
+    def __init__(self, model: Any, optimizer: Optimizer | None) -> None:
+        self.model = model
+        self.optimizer = optimizer
+        contents = contents_of(model, "model")
+        self.buffers = {path: buffer.detach() for path, buffer in contents.buffers.items()}
+        self.stepped = parameters_of(optimizer) if optimizer else []
+        shared = [*contents.tensors.values(), *(optimizer_state.tensors(optimizer) if optimizer else ())]
+        # Holding the memory keeps its addresses from being used again.
+        self.memory = {_address(tensor): values_of(tensor) for tensor in shared}
+
+    def finish(self) -> Findings:
+        """Raise if a parameter is private. Copy rebound buffers to the shared ones."""
+        contents = contents_of(self.model, "model")
+        if private := [path for path, tensor in contents.parameters.items() if not self._is_shared(tensor)]:
+            raise TorchShareError(
+                f"This worker trained a private copy of {', '.join(private)}, which no other process sees. "
+                "Update parameters in place (p.sub_(x) or p.copy_(x), not p.data = x), step sparse ones with "
+                "an optimizer, and move, convert or extend the model before hogwild()."
+            )
+        findings = Findings([], [], self._private_state())
+        for path, buffer in contents.buffers.items():
+            if not self._is_shared(buffer):
+                copied = _copy_back(buffer, self.buffers.get(path))
+                (findings.copied_buffers if copied else findings.lost_buffers).append(path)
+        return findings
+
+    def _is_shared(self, value: Any) -> bool:
+        return isinstance(value, torch.Tensor) and _address(value) in self.memory
+
+    def _private_state(self) -> list[PrivateState]:
+        if self.optimizer is None:
+            return []
+        positions = {id(parameter): position for position, parameter in enumerate(self.stepped)}
+        return [
+            PrivateState(positions[id(parameter)], name, value)
+            for parameter, name, value in optimizer_state.entries(self.optimizer)
+            if id(parameter) in positions and not self._is_shared(value)
+        ]
+
+
+def _address(tensor: torch.Tensor) -> int:
+    return values_of(tensor).untyped_storage().data_ptr()
+
+
+def _copy_back(buffer: torch.Tensor, shared: torch.Tensor | None) -> bool:
+    if shared is None or (buffer.shape, buffer.dtype) != (shared.shape, shared.dtype):
+        return False
+    if buffer.layout != torch.strided or shared.layout != torch.strided:
+        return False
+    shared.copy_(buffer.detach())
+    return True

@@ -1,0 +1,130 @@
+"""Averages one tensor's changes across hosts while workers go on writing to it.
+
+Each host keeps a private base: the weights as last agreed, the same bits everywhere. Its change is the
+difference of its shared weights from the base. The base then moves by the mean of the changes, and the
+shared weights by `mean - own change`, which leaves whatever workers have added since they were read.
+"""
+
+import functools
+import hashlib
+from collections.abc import Iterable
+from typing import Protocol
+
+import torch
+
+from .._sparse_step import exact_addends, values_of
+
+_SCAN_ELEMENTS = 1 << 22
+
+
+class Exchange(Protocol):
+    count: int
+
+    def gather(self, tensor: torch.Tensor) -> torch.Tensor: ...
+
+    def sum(self, tensor: torch.Tensor) -> torch.Tensor: ...
+
+
+class Replica:
+    def __init__(self, shared: torch.Tensor) -> None:
+        self.shared = shared
+        self.base = shared.clone(memory_format=torch.contiguous_format)
+
+    def changed_rows(self) -> torch.Tensor:
+        rows = max(1, _SCAN_ELEMENTS // self.base[0].numel())
+        parts = zip(self.shared.split(rows), self.base.split(rows), strict=True)
+        changed = [(now != base).reshape(len(base), -1).any(1) for now, base in parts]
+        return torch.cat(changed).nonzero().squeeze(1)
+
+    def average(self, rows: torch.Tensor, counts: list[int], exchange: Exchange) -> None:
+        """`rows` are those that this host has changed, and `counts` say how many each host has."""
+        if max(counts) == 0:
+            return
+        if max(counts) * exchange.count < len(self.base) and self._starts_finite:
+            self._average_rows(rows, counts, exchange)
+        else:
+            self._average_all(exchange)
+
+    def adopt_base(self) -> None:
+        """Only while no worker runs."""
+        if not torch.equal(self.shared, self.base):
+            self.shared.copy_(self.base)
+
+    @functools.cached_property
+    def _starts_finite(self) -> bool:
+        return bool(self.base.isfinite().all())
+
+    def _average_all(self, exchange: Exchange) -> None:
+        read = self.shared.clone()
+        self.base = _moved(self.base, exchange.sum(_change(read, self.base)), exchange.count)
+        for addend in _addends(read, self.base):
+            self.shared.add_(addend)
+
+    def _average_rows(self, rows: torch.Tensor, counts: list[int], exchange: Exchange) -> None:
+        read = self.shared[rows]
+        all_rows = exchange.gather(_padded(rows, max(counts)))
+        all_changes = exchange.gather(_padded(_change(read, self.base[rows]), max(counts)))
+        union = torch.cat([theirs[:count] for theirs, count in zip(all_rows, counts, strict=True)]).unique()
+        before = self.base[union]
+        total = all_changes.new_zeros(before.shape)
+        # Host by host, so that the sum has the same bits everywhere.
+        for theirs, changes, count in zip(all_rows, all_changes, counts, strict=True):
+            total[torch.searchsorted(union, theirs[:count])] += changes[:count]
+        self.base[union] = after = _moved(before, total, exchange.count)
+        before[torch.searchsorted(union, rows)] = read
+        for addend in _addends(before, after):
+            self.shared.index_add_(0, union, addend)
+
+
+def replicas_of(tensors: Iterable[torch.Tensor]) -> list[Replica]:
+    """One for each piece of memory, however many names it has."""
+    views = [_as_rows(tensor) for tensor in tensors]
+    distinct = {(view.data_ptr(), view.shape, view.stride()): view for view in views if view.numel()}
+    return [Replica(view) for view in distinct.values()]
+
+
+def digest(tensors: dict[str, torch.Tensor], values: bool) -> int:
+    """A hash of the tensors' values, or else of all about them that must be the same on every host."""
+    result = hashlib.blake2b(digest_size=7)
+    for path, tensor in tensors.items():
+        result.update(repr((path, tensor.shape, tensor.dtype, tensor.layout)).encode())
+        if values or tensor.layout != torch.strided:
+            data = _as_rows(tensor) if values else tensor.detach().to_sparse_coo()._indices()
+            result.update(data.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return int.from_bytes(result.digest())
+
+
+def _as_rows(tensor: torch.Tensor) -> torch.Tensor:
+    values = values_of(tensor)
+    return torch.atleast_1d(torch.view_as_real(values) if values.is_complex() else values)
+
+
+def _wide(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.is_floating_point():
+        return tensor if tensor.dtype == torch.float64 else tensor.float()
+    return tensor.long()
+
+
+def _change(now: torch.Tensor, base: torch.Tensor) -> torch.Tensor:
+    # Buffers hold infinities: masks, and minima that have seen no data. There the values are averaged.
+    return _wide(now) - _finite(_wide(base))
+
+
+def _moved(base: torch.Tensor, total: torch.Tensor, hosts: int) -> torch.Tensor:
+    mean = total.div_(hosts, rounding_mode=None if total.is_floating_point() else "floor")
+    return mean.add_(_finite(_wide(base))).to(base.dtype)
+
+
+def _addends(before: torch.Tensor, after: torch.Tensor) -> Iterable[torch.Tensor]:
+    """After adding them, a row that no worker has touched equals the base, and is not sent again."""
+    if before.dtype == torch.bool:
+        return [after & ~before]
+    return filter(torch.any, map(_finite, exact_addends(before, after)))
+
+
+def _finite(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.nan_to_num(0, 0, 0)
+
+
+def _padded(tensor: torch.Tensor, length: int) -> torch.Tensor:
+    return torch.cat([tensor, tensor.new_zeros(length - len(tensor), *tensor.shape[1:])])

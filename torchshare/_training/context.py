@@ -1,0 +1,105 @@
+"""Picks the fastest start method that is safe in this process right now."""
+
+import contextlib
+import ctypes
+import multiprocessing
+import os
+import sys
+import threading
+from multiprocessing.context import BaseContext
+from pathlib import Path
+
+import torch
+
+from .. import _openmp
+
+# An optimizer's first step imports torch._dynamo, which takes about as long as torch itself.
+_PRELOAD = ("torch", "torch._dynamo", "torchshare", "torchshare._training")
+# Threads whose owners reset their locks in a forked child, or that hold none while they wait.
+_HARMLESS_THREADS = ("torchshare", "QueueFeederThread", "tqdm_monitor")
+_HARMLESS_NATIVE_THREADS = ("python", "pt_main_thread", "jemalloc_bg_thd")
+_CUDA_SUCCESS = 0
+
+
+def get_context() -> BaseContext:
+    """Return the multiprocessing context to start workers with, as things stand now.
+
+    That is `fork` where a forked child is sure to work. Once this process uses a GPU, a process group
+    or other threads, it is `forkserver`, with torch imported in the server.
+    """
+    return context_for(None)
+
+
+def context_for(start_method: str | None) -> BaseContext:
+    methods = multiprocessing.get_all_start_methods()
+    if start_method is None:
+        start_method = "fork" if _fork_is_safe() else "forkserver" if "forkserver" in methods else "spawn"
+    elif start_method not in methods:
+        raise ValueError(f"start_method={start_method!r} is not valid: give None or one of {methods}.")
+    if start_method == "forkserver":
+        _preload()
+    return multiprocessing.get_context(start_method)
+
+
+def _preload() -> None:
+    from multiprocessing import forkserver
+
+    chosen = getattr(forkserver._forkserver, "_preload_modules", ["__main__"])
+    forkserver.set_forkserver_preload(list(dict.fromkeys([*chosen, *_PRELOAD])))
+
+
+def _fork_is_safe() -> bool:
+    return (
+        sys.platform == "linux"
+        and _openmp.survives_fork()
+        and not _accelerator_started()
+        and not (torch.distributed.is_available() and torch.distributed.is_initialized())
+        and not _has_python_threads()
+        and not _has_native_threads()
+    )
+
+
+def _accelerator_started() -> bool:
+    if torch.cuda.is_initialized() or torch.xpu.is_initialized():
+        return True
+    cuda = sys.modules.get("torchshare.cuda")
+    return (cuda is not None and cuda._started()) or _driver_started()
+
+
+def _driver_started() -> bool:
+    """torch.cuda.is_available() and other libraries start the driver without torch noting it."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
+        return driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == _CUDA_SUCCESS
+    except (OSError, AttributeError):
+        return False
+
+
+def _has_python_threads() -> bool:
+    """Another thread may hold a lock at the fork, and nothing would release it in the child."""
+    return any(
+        thread is not threading.current_thread() and not _is_harmless(thread)
+        for thread in threading.enumerate()
+    )
+
+
+def _is_harmless(thread: threading.Thread) -> bool:
+    return thread.name.startswith(_HARMLESS_THREADS) or type(thread).__module__ == "tqdm._monitor"
+
+
+def _has_native_threads() -> bool:
+    """Autograd's device threads, torch's inter-op pool, gloo, gRPC and their like name their threads.
+
+    The threads of OpenMP and OpenBLAS, which a fork leaves in order, keep the name of the process.
+    """
+    known = {str(thread.native_id) for thread in threading.enumerate()}
+    try:
+        usual = (Path("/proc/self/comm").read_bytes().strip(), *map(os.fsencode, _HARMLESS_NATIVE_THREADS))
+        tasks = [task for task in Path("/proc/self/task").iterdir() if task.name not in known]
+    except OSError:
+        return True
+    for task in tasks:
+        with contextlib.suppress(OSError):  # it has just ended
+            if not (task / "comm").read_bytes().startswith(usual):
+                return True
+    return False

@@ -1,0 +1,106 @@
+"""Makes the first step from state that was made early equal the step that would have made it.
+
+Three of torch's optimizers start from something that only the first step knows: SGD's momentum is the
+first gradient, undampened, and ASGD and Rprop copy the learning rate of that moment.
+"""
+
+from typing import Any
+
+import torch
+from torch.optim import ASGD, SGD, Optimizer, Rprop
+
+from .._sparse_step import values_of
+
+_MOMENTUM = "momentum_buffer"
+
+
+def steps_as_in_torch(optimizer: Optimizer) -> bool:
+    return type(optimizer).step.__module__.startswith("torch.optim.") and any(
+        getattr(torch.optim, kind.__name__, None) is kind for kind in type(optimizer).__mro__[:-2]
+    )
+
+
+def unset_momentum(parameter: torch.Tensor) -> torch.Tensor:
+    """Negative zeros: adding to them gives the other operand's very bits, and they mark it as unused."""
+    momentum = parameter.detach().clone()
+    _real(values_of(momentum)).fill_(-0.0)
+    return momentum
+
+
+def attach(optimizer: Optimizer) -> None:
+    """Hook this process's copy of the optimizer, if it needs it and is not hooked yet."""
+    if not steps_as_in_torch(optimizer) or any(map(is_hook, optimizer._optimizer_step_pre_hooks.values())):
+        return
+    if isinstance(optimizer, ASGD | Rprop):
+        optimizer.register_step_pre_hook(_start_from_current_rate)
+    elif isinstance(optimizer, SGD) and any(_is_special(group) for group in optimizer.param_groups):
+        momentum = _Momentum()
+        optimizer.register_step_pre_hook(momentum.before)
+        optimizer.register_step_post_hook(momentum.after)
+
+
+def is_hook(hook: Any) -> bool:
+    return getattr(hook, "__module__", None) == __name__
+
+
+def _start_from_current_rate(optimizer: Optimizer, *_: Any) -> None:
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            state = optimizer.state.get(parameter)
+            if state and state["step"].is_cpu and state["step"].item() == 0:
+                _real(state["eta" if isinstance(optimizer, ASGD) else "step_size"]).fill_(float(group["lr"]))
+
+
+def _is_special(group: dict[str, Any]) -> bool:
+    return group["momentum"] != 0 and (group["dampening"] != 0 or group["nesterov"])
+
+
+class _Momentum:
+    """What is set aside for the length of one step of SGD."""
+
+    def __init__(self) -> None:
+        self.buffers: dict[torch.Tensor, torch.Tensor] = {}
+        self.gradients: dict[torch.Tensor, torch.Tensor] = {}
+
+    def before(self, optimizer: Optimizer, *_: Any) -> None:
+        self.gradients.clear()
+        self.after(optimizer)  # in case the last step raised
+        for group in filter(_is_special, optimizer.param_groups):
+            if group["nesterov"]:
+                self._densify_gradients(group)
+            else:
+                self._hide_unset_buffers(optimizer, group)
+
+    def after(self, optimizer: Optimizer, *_: Any) -> None:
+        while self.buffers:
+            parameter, shared = self.buffers.popitem()
+            if (made := optimizer.state[parameter].get(_MOMENTUM)) is not None:
+                shared.add_(made)
+            optimizer.state[parameter][_MOMENTUM] = shared
+        while self.gradients:
+            parameter, parameter.grad = self.gradients.popitem()
+
+    def _densify_gradients(self, group: dict[str, Any]) -> None:
+        # Nesterov adds the momentum, which is dense so that it can be shared, to the gradient.
+        for parameter in group["params"]:
+            if parameter.grad is not None and parameter.grad.is_sparse and parameter.layout == torch.strided:
+                self.gradients[parameter], parameter.grad = parameter.grad, parameter.grad.to_dense()
+
+    def _hide_unset_buffers(self, optimizer: Optimizer, group: dict[str, Any]) -> None:
+        # Without a buffer, torch makes one from the gradient.
+        unset = [p for p in group["params"] if _is_unset(optimizer.state.get(p, {}).get(_MOMENTUM))]
+        if group["fused"] and len(unset) < sum(p.requires_grad for p in group["params"]):
+            return  # the fused kernel takes all buffers or none
+        for parameter in unset:
+            self.buffers[parameter] = optimizer.state[parameter].pop(_MOMENTUM)
+
+
+def _is_unset(momentum: torch.Tensor | None) -> bool:
+    if momentum is None or (values := _real(values_of(momentum))).numel() == 0:
+        return False
+    first = values[(0,) * values.dim()]
+    return all(part.signbit().all() and not part.any() for part in (first, values))
+
+
+def _real(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor

@@ -1,0 +1,37 @@
+"""Carries what pickling an optimizer drops: its hooks, a subclass's attributes, a scheduler's wrapper."""
+
+from typing import Any, NamedTuple
+
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+
+
+class Extras(NamedTuple):
+    attributes: dict[str, Any]
+    scheduled: bool
+
+
+def extras_of(optimizer: Optimizer) -> Extras:
+    # The wrapper holds a weak reference, so it cannot be sent.
+    scheduled = hasattr(vars(optimizer).get("step"), "_wrapped_by_lr_sched")
+    if type(optimizer).__getstate__ is not Optimizer.__getstate__:
+        return Extras({}, scheduled)  # its class says what travels
+    skipped = {*optimizer.__getstate__(), *(["step"] if scheduled else [])}
+    return Extras({name: value for name, value in vars(optimizer).items() if name not in skipped}, scheduled)
+
+
+def restore(optimizer: Optimizer, extras: Extras) -> None:
+    vars(optimizer).update(extras.attributes)
+    hooks = [*optimizer._optimizer_step_pre_hooks, *optimizer._optimizer_step_post_hooks]
+    RemovableHandle.next_id = max([RemovableHandle.next_id, *(key + 1 for key in hooks)])
+    if extras.scheduled and "step" not in vars(optimizer):
+        _tell_scheduler_of_steps(optimizer)
+
+
+def _tell_scheduler_of_steps(optimizer: Any) -> None:
+    def step(*args: Any, **kwargs: Any) -> Any:
+        optimizer._opt_called = True
+        return type(optimizer).step(optimizer, *args, **kwargs)
+
+    vars(step)["_wrapped_by_lr_sched"] = True
+    optimizer.step = step

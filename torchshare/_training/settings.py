@@ -1,0 +1,72 @@
+"""Sets a worker's process up, to the same effect under every start method."""
+
+import multiprocessing
+import os
+import random
+from typing import NamedTuple
+
+import numpy
+import torch
+
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+
+
+class Settings(NamedTuple):
+    """What a forked child inherits, and one that comes from an older fork server does not."""
+
+    environment: dict[str, str]
+    affinity: set[int] | None
+    default_start_method: str | None
+    dtype: torch.dtype
+    grad_enabled: bool
+    deterministic: bool
+    deterministic_warn_only: bool
+
+    @classmethod
+    def of_this_process(cls) -> "Settings":
+        return cls(
+            environment=dict(os.environ),
+            affinity=os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None,
+            default_start_method=multiprocessing.get_start_method(allow_none=True),
+            dtype=torch.get_default_dtype(),
+            grad_enabled=torch.is_grad_enabled(),
+            deterministic=torch.are_deterministic_algorithms_enabled(),
+            deterministic_warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
+        )
+
+    def adopt(self) -> None:
+        # Torchshare's own variables describe this process, and have been set up for it already.
+        for name in os.environ.keys() | self.environment.keys():
+            if name.startswith("TORCHSHARE_"):
+                continue
+            if name in self.environment:
+                os.environ[name] = self.environment[name]
+            else:
+                del os.environ[name]
+        if self.affinity is not None:
+            os.sched_setaffinity(0, self.affinity)
+        # A DataLoader in the worker then starts its processes as it would in the parent.
+        multiprocessing.set_start_method(self.default_start_method, force=True)
+        torch.set_default_dtype(self.dtype)
+        torch.set_grad_enabled(self.grad_enabled)
+        if self.deterministic:
+            torch.use_deterministic_algorithms(True, warn_only=self.deterministic_warn_only)
+
+
+def limit_threads(threads: int) -> None:
+    os.environ.update(dict.fromkeys(_THREAD_VARIABLES, str(threads)))
+    torch.set_num_threads(threads)
+    try:
+        import threadpoolctl
+    except ImportError:
+        return
+    threadpoolctl.threadpool_limits(threads, user_api="blas")  # NumPy's read the variables when it was loaded
+
+
+def seed_generators(seed: int, host: int, rank: int) -> None:
+    # All three are Mersenne Twisters, which could give the same numbers from the same seed.
+    sequence = numpy.random.SeedSequence(seed % (1 << 64), spawn_key=(host, rank))
+    for_torch, for_numpy, for_random = sequence.generate_state(3).tolist()
+    torch.manual_seed(for_torch)
+    numpy.random.seed(for_numpy)
+    random.seed(for_random)
