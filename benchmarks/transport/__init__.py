@@ -15,7 +15,8 @@ Every message is freshly made unless its row says otherwise, with a serial numbe
 The consumer gets tensors back, reads every page, and fails the trial on a wrong, lost or repeated
 number. Making and checking are the same code for every peer, and are inside the timing; the `no-send`
 column is their cost alone. A queue has a depth of four, every process has one torch thread,
-nothing is pinned to a core, and each timed trial warms up first.
+nothing is pinned to a core, and each timed trial warms up first. malloc keeps its defaults, so a
+producer pays for page faults whenever glibc has given a freed tensor's memory back, as programs do.
 
 Where things are
 ----------------

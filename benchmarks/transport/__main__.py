@@ -35,7 +35,7 @@ def _parse_arguments() -> argparse.Namespace:
     add("--only", type=_some_of(names), default=names, metavar="SUITE,..", help=", ".join(names))
     add("--rows", default="*", metavar="ROW,..", help="names from --list; * and ? are wildcards")
     add("--peers", type=_some_of(PEERS), default=PEERS, metavar="PEER,..", help=", ".join(PEERS))
-    add("--rounds", type=int, help="turns for each trial (default: 1 to 5, by suite)")
+    add("--rounds", type=int, help="turns for each trial (default: 1 to 11, by suite)")
     add("--seconds", type=float, help="how long a trial measures, after its warm-up (default: 0.1 or 0.2)")
     add(
         "--quick",

@@ -101,7 +101,7 @@ def _cell_text(cell: Cell | None, unit: Unit) -> str:
 def _verdict_line(result: Result, verdict: Verdict) -> list[str]:
     target, figure = verdict
     wanted = f"{target.relation} {target.bound:g}"
-    return [result.row.title, target.name, "" if figure is None else _digits(figure), wanted, verdict.status]
+    return [result.row.title, target.name, "" if figure is None else f"{figure:.4g}", wanted, verdict.status]
 
 
 def tables(report: Report) -> str:

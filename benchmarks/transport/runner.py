@@ -1,5 +1,6 @@
 """Starts the hosts, and has the trials of a row take turns."""
 
+import compileall
 import importlib.util
 import os
 import statistics
@@ -12,6 +13,7 @@ from typing import NamedTuple
 from .suites import Row
 from .trial import TENSORDICT, Outcome, Trial
 
+_ROOT = Path(__file__).parents[2]
 _UNSHARE = ["unshare", "-n"]
 _TIME_IMPORT = (
     "import time, torch; t = time.perf_counter(); import torchshare; print(time.perf_counter() - t)"
@@ -55,7 +57,7 @@ def why_unavailable(peer: str) -> str:
 
 
 def _environment() -> dict[str, str]:
-    path = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
+    path = [str(_ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]
     threads = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
     return {**os.environ, **threads, "PYTHONPATH": os.pathsep.join(path)}
 
@@ -86,6 +88,8 @@ class Host:
 
 
 def _time_import() -> Outcome:
+    # An installed package has its bytecode. A checkout may not, and compiling is most of the time then.
+    compileall.compile_dir(_ROOT / "torchshare", quiet=2)
     done = subprocess.run(
         [sys.executable, "-c", _TIME_IMPORT], env=_environment(), capture_output=True, text=True
     )

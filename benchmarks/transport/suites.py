@@ -165,7 +165,7 @@ def _plain() -> Suite:
         for title, message in messages.items()
     ]
     rows = [case.row("throughput", (*OURS, "torch-fd"), target) for case in cases]
-    return Suite("plain", "Messages without tensors", "time", 5, rows)
+    return Suite("plain", "Messages without tensors", "time", 11, rows, seconds=0.1)
 
 
 def _scaling() -> Suite:
