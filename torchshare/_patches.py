@@ -44,6 +44,7 @@ _REDUCERS = {**kinds.EXACT, Connection: connections.reduce_connection}
 _BLOCK_GUARDS = [
     Patch("torch", "UntypedStorage.is_shared", storage.is_shared),
     Patch("torch", "UntypedStorage.share_memory_", storage.keep_block),
+    Patch("torch", "UntypedStorage.new", storage.new),
     Patch("torch", "UntypedStorage._share_fd_cpu_", storage.leave_heap),
     Patch("torch", "UntypedStorage._share_filename_cpu_", storage.leave_heap),
     Patch("torch.multiprocessing.reductions", "reduce_storage", storage.reduce_block),

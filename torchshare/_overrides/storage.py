@@ -51,6 +51,13 @@ def new_shared(stock: Any) -> Any:
     return classmethod(_new_shared)
 
 
+def new(stock: Method) -> Method:
+    """Torch asks the storage's allocator for the new one, and crashes if it has none."""
+    return lambda self: (
+        UntypedStorage(0, device="cpu") if storages.block_of(self) is not None else stock(self)
+    )
+
+
 def leave_heap(stock: Method) -> Method:
     """For the private methods that copy a storage into torch's shared memory."""
 
