@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+import torchshare
+
 from ... import cuda
 from . import raw
 from .harness import Peer, expect, expect_fork_refusal, expect_refusal, reverse_devices
@@ -110,6 +112,23 @@ def _pending_write(peer: Peer) -> None:
     expect("the values", peer.call(lambda _, tensor: tensor.tolist(), tensor), [7] * 4)
 
 
+def _train_own_row(worker: Any) -> torch.Tensor:
+    weight = worker.model.weight
+    for _ in range(5):
+        weight.grad = None
+        weight[worker.rank].sum().backward()
+        # Only this row is written, so no update is lost to a race and the result is exact.
+        weight.detach()[worker.rank].sub_(weight.grad[worker.rank])
+    return weight.detach()[worker.rank] * 2  # from torch's allocator, and still wanted after this worker ends
+
+
+def _hogwild(_: Peer) -> None:
+    model = torch.nn.Embedding.from_pretrained(_ramp(2, 2), freeze=False)
+    results = torchshare.hogwild(_train_own_row, model, workers=2, timeout=120)
+    expect("the weights", model.weight.tolist(), [[-5, -4], [-3, -2]])
+    expect("the results", [result.tolist() for result in results], [[-10, -8], [-6, -4]])
+
+
 _ROUTES: dict[str, Route] = {"torch's IPC": lambda obj: obj, "native": cuda.share}
 _ON_EACH_ROUTE: dict[str, Callable[[Route, Peer], None]] = {
     "values and writes in both directions": _both_directions,
@@ -130,4 +149,5 @@ CHECKS: dict[str, Callable[[Peer], None]] = {
     },
     "use after the sender exits": _outlives_sender,
     "a write pending on a side stream": _pending_write,
+    "two Hogwild workers": _hogwild,
 }
