@@ -164,9 +164,12 @@ def test_data_loader_collates_into_shared_memory(method):
 
 @pytest.mark.parametrize("address", [None, ("127.0.0.1", 0)], ids=["unix", "loopback"])
 def test_listener_on_this_host_shares(address):
-    with connection.Listener(address) as listener, connection.Client(listener.address) as ours:
-        with listener.accept() as theirs:
-            talk(mp.get_context("fork"), (theirs, theirs), ours.send, ours.recv)
+    with (
+        connection.Listener(address) as listener,
+        connection.Client(listener.address) as ours,
+        listener.accept() as theirs,
+    ):
+        talk(mp.get_context("fork"), (theirs, theirs), ours.send, ours.recv)
 
 
 @pytest.mark.parametrize("strategy", sorted(mp.get_all_sharing_strategies()))

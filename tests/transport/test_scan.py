@@ -61,8 +61,8 @@ messages = st.recursive(leaves, lambda inner: st.builds(combine, kinds, st.lists
 @given(messages)
 def test_finds_what_pickling_will_meet(search, example):
     message, *expected = example
-    found = search(message, scan.actions, scan.BUDGET) or ((), ())
-    assert [sorted(map(id, group)) for group in found] == [sorted(map(id, group)) for group in expected]
+    found = search(message, scan.actions, scan.BUDGET) or ((), (), False)
+    assert [sorted(map(id, group)) for group in found[:2]] == [sorted(map(id, group)) for group in expected]
 
 
 @BOTH

@@ -39,18 +39,18 @@ def test_the_import_loads_no_other_library():
 
 def test_uninstall_restores_everything():
     run_script("""
-        import concurrent.futures.process, multiprocessing.pool, multiprocessing.popen_fork, multiprocessing.queues
+        import concurrent.futures.process, multiprocessing.pool, multiprocessing.popen_fork
         import sys, torch, torch.multiprocessing.queue, tqdm
         from multiprocessing.reduction import ForkingPickler
 
         def snapshot():
-            prefixes = "multiprocessing", "concurrent", "tqdm", "torch.multiprocessing", "torch.utils.data", "torch.nn"
+            prefixes = "multiprocessing", "concurrent", "tqdm", "torch.multi", "torch.utils.data", "torch.nn"
             modules = [module for name, module in sys.modules.items() if name.startswith(prefixes)]
-            classes = [c for module in [torch, *modules] for c in vars(module).values() if isinstance(c, type)]
+            classes = [c for m in [torch, *modules] for c in vars(m).values() if isinstance(c, type)]
             tables = [*map(vars, modules + classes), ForkingPickler._extra_reducers]
             tables.append(torch.utils.data._utils.collate.default_collate_fn_map)
             code = lambda value: callable(value) or isinstance(value, classmethod)
-            return [{key: id(value) for key, value in table.items() if code(value)} for table in tables], [*sys.meta_path]
+            return [{k: id(v) for k, v in table.items() if code(v)} for table in tables], [*sys.meta_path]
 
         stock = snapshot()
         import torchshare
@@ -171,9 +171,11 @@ def test_tensors_go_by_value_to_another_host():
             fcntl.ioctl(control, 0x8914, struct.pack("16sH22x", b"lo", 1))  # SIOCSIFFLAGS: up
             for n in (1, 2):  # SIOCSIFADDR
                 address = socket.inet_aton(f"192.0.2.{n}")
-                fcntl.ioctl(control, 0x8916, struct.pack("16sH2x4s16x", b"lo:%d" % n, socket.AF_INET, address))
+                request = struct.pack("16sH2x4s16x", b"lo:%d" % n, socket.AF_INET, address)
+                fcntl.ioctl(control, 0x8916, request)
         server = socket.create_server(("192.0.2.1", 0))
-        near = Connection(socket.create_connection(server.getsockname(), source_address=("192.0.2.2", 0)).detach())
+        client = socket.create_connection(server.getsockname(), source_address=("192.0.2.2", 0))
+        near = Connection(client.detach())
         far = Connection(server.accept()[0].detach())
 
         base, matrix = torch.arange(6.0), torch.nn.Parameter(torch.eye(2).to_sparse_csr())

@@ -3,14 +3,15 @@
 import threading
 from collections.abc import Callable
 from multiprocessing.queues import JoinableQueue, Queue
+from queue import Full
 from typing import Any, NoReturn
 
 from .. import _diagnose
 from .._message import Message, thread
 from .._reducers import Reduced
 from ..errors import TorchShareError
-from . import connections, loader, pickling
-from .scan import BUDGET, actions, prepare, scan
+from . import connections, express, loader, pickling
+from .scan import BUDGET, Found, actions, prepare, scan
 
 _STOCK_ON_ERROR = Queue._on_queue_feeder_error  # type: ignore[attr-defined]
 _stock_task_done = JoinableQueue.task_done
@@ -20,18 +21,45 @@ def put(stock: Callable[..., None]) -> Callable[..., None]:
     def put(self: Any, obj: Any, block: bool = True, timeout: float | None = None) -> None:
         found = scan(obj, actions, BUDGET)
         # A queue with a way of its own to fail, such as an executor's or loky's, is left to it.
-        if found is not None and self._on_queue_feeder_error is _STOCK_ON_ERROR and not self._closed:
-            if loader.carries_batches(self._writer):
-                obj = obj[0], prepare(found, obj[1], refuse=False)
-            else:
-                try:
-                    obj = prepare(found, obj, refuse=True)
-                except TorchShareError as error:
-                    _diagnose.add_path(error, obj, Message())
-                    raise
-        stock(self, obj, block, timeout)
+        if found is None or self._on_queue_feeder_error is not _STOCK_ON_ERROR or self._closed:
+            stock(self, obj, block, timeout)
+        elif found[2] and express.serves(self):
+            _put_simple(self, obj, found, block, timeout)
+        else:
+            stock(self, _prepared(self, obj, found), block, timeout)
 
     return put
+
+
+def _put_simple(queue: Any, obj: Any, found: Found, block: bool, timeout: float | None) -> None:
+    # The place in the queue comes first: while this waits for one, the feeder catches up.
+    if not queue._sem.acquire(False):
+        _prepared(queue, obj, found)  # the copy uses the wait, and a refusal does not wait
+        if not queue._sem.acquire(block, timeout):
+            raise Full
+    if express.write(queue, obj):
+        return
+    try:
+        obj = _prepared(queue, obj, found)
+    except BaseException:
+        queue._sem.release()
+        raise
+    with queue._notempty:
+        if queue._thread is None:
+            queue._start_thread()
+        queue._buffer.append(obj)
+        queue._notempty.notify()
+
+
+def _prepared(queue: Any, obj: Any, found: Found) -> Any:
+    """What the feeder is to pickle, with its storages moved."""
+    if loader.carries_batches(queue._writer):
+        return obj[0], prepare(found, obj[1], refuse=False)
+    try:
+        return prepare(found, obj, refuse=True)
+    except TorchShareError as error:
+        _diagnose.add_path(error, obj, Message())
+        raise
 
 
 def feed(stock: Any) -> Any:

@@ -24,7 +24,9 @@ from ..errors import TorchShareError
 SKIP, REPORT, OPEN_ITEMS, OPEN_ATTRIBUTES = range(4)
 BUDGET = 1 << 17  # objects looked at
 
-Found = tuple[Sequence[Any], Sequence[Any]]  # within lists, tuples and dicts alone; and behind attributes
+# What is within lists, tuples and dicts alone; what is behind attributes; and whether the message is
+# simple: small, and but for what was found, made of built-in containers, numbers and strings.
+Found = tuple[Sequence[Any], Sequence[Any], bool]
 
 _PICKLING = ("__reduce_ex__", "__reduce__", "__getstate__", "__getnewargs__", "__getnewargs_ex__")
 # These pickle all of their items or attributes.
@@ -61,7 +63,7 @@ def _pickles_its_own_way(cls: type) -> bool:
 
 
 def scan_in_python(root: object, actions: Mapping[type, int], budget: int) -> Found | None:
-    """The twin of csrc/python/scan.cpp."""
+    """The twin of csrc/python/scan.cpp. Without the extension there is no use for a simple message."""
     found: tuple[list[Any], list[Any]] = [], []
     opened: list[tuple[Any, bool]] = [((root,), False)]
     seen: dict[int, object] = {}
@@ -78,7 +80,7 @@ def scan_in_python(root: object, actions: Mapping[type, int], budget: int) -> Fo
                 behind = action == OPEN_ATTRIBUTES
                 content = object.__getattribute__(item, "__dict__") if behind else item
                 opened.append((_items(content, budget), indirect or behind))
-    return found if any(found) else None
+    return (*found, False) if any(found) else None
 
 
 def _items(container: Any, most: int) -> Sequence[Any]:
@@ -99,7 +101,7 @@ def prepare(found: Found, carrier: Any, *, refuse: bool) -> Any:
     left for the pickling to meet again.
     """
     thread_locals = []
-    for group, may_raise in zip(found, (refuse, False), strict=True):
+    for group, may_raise in (found[0], refuse), (found[1], False):
         for item in group:
             try:
                 if isinstance(item, Tensor):

@@ -31,19 +31,25 @@ def _keys_of_plain_tensors() -> frozenset[int]:
 _PLAIN = _keys_of_plain_tensors()
 
 
-def reduce_tensor(tensor: Tensor) -> Any:
-    message = _message.current()
-    if type(tensor) is Tensor and not (
+def reduce_plain(message: Message, tensor: Tensor) -> Reduced | None:
+    """For an exact Tensor that is nothing but its data, dense or sparse. None for any other."""
+    if (
         tensor.requires_grad
         or tensor.__dict__
         or tensor._backward_hooks
         or tensor._post_accumulate_grad_hooks
         or forward_ad._current_level >= 0
     ):
-        if _dispatch_keys(tensor).raw_repr() in _PLAIN:
-            return make_dense, describe(tensor, message)
-        if tensor.layout in sparse.LAYOUTS:
-            return sparse.reduce_sparse(tensor, message)
+        return None
+    if tensor.layout in sparse.LAYOUTS:
+        return None if tensor.is_conj() or tensor.is_neg() else sparse.reduce_sparse(tensor, message)
+    return (make_dense, describe(tensor, message)) if _dispatch_keys(tensor).raw_repr() in _PLAIN else None
+
+
+def reduce_tensor(tensor: Tensor) -> Any:
+    message = _message.current()
+    if type(tensor) is Tensor and (reduced := reduce_plain(message, tensor)):
+        return reduced
     with DisableTorchFunctionSubclass():
         detached = id(tensor) in message.detached
         if not detached:

@@ -21,6 +21,8 @@ PyMODINIT_FUNC PyInit__native() {
   static PyModuleDef definition = {
       PyModuleDef_HEAD_INIT, "torchshare._native", nullptr, -1, nullptr, nullptr, nullptr, nullptr, nullptr};
   PyObject* module = PyModule_Create(&definition);
-  if (module && (add_heap(module) < 0 || add_scan(module) < 0 || add_cuda(module) < 0)) Py_CLEAR(module);
+  if (module && (add_heap(module) < 0 || add_scan(module) < 0 || add_pipe(module) < 0 || add_cuda(module) < 0)) {
+    Py_CLEAR(module);
+  }
   return module;
 }

@@ -9,6 +9,7 @@ namespace torchshare::python {
 // Each adds its names to the module, and returns -1 with an exception set if it cannot.
 int add_cuda(PyObject* module);
 int add_heap(PyObject* module);
+int add_pipe(PyObject* module);
 int add_scan(PyObject* module);
 
 // Sets the exception `torchshare.errors.<kind>`, and returns null for the caller to return.

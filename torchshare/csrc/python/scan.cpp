@@ -1,5 +1,5 @@
-// The bounded search through a message for objects of interest. _scan.py describes it, and has its twin
-// for when this extension is missing.
+// The bounded search through a message for objects of interest. _channels/scan.py describes it, and has
+// its twin for when this extension is missing.
 #include "module.h"
 // Python.h comes first.
 #include <new>
@@ -11,9 +11,12 @@ namespace {
 
 enum Action : long { kSkip, kReport, kOpenItems, kOpenAttributes };
 
+// A message up to this size is quick to pickle, and fits a pipe. Each object counts for a few bytes.
+constexpr Py_ssize_t kSmallBytes = 32 << 10, kBytesPerObject = 16, kBytesPerReport = 96;
+
 class Scan {
  public:
-  Scan(PyObject* actions, Py_ssize_t budget) : actions_(actions), budget_(budget) {}
+  Scan(PyObject* actions, Py_ssize_t budget) : actions_(actions), budget_(budget), whole_budget_(budget) {}
 
   // Breadth first, so that one large branch cannot use up the budget of what is near the top.
   PyObject* run(PyObject* root) {
@@ -24,7 +27,7 @@ class Scan {
     } catch (const std::bad_alloc&) {
       ok = PyErr_NoMemory();
     }
-    PyObject* result = !ok ? nullptr : found_[0] || found_[1] ? pair() : Py_NewRef(Py_None);
+    PyObject* result = !ok ? nullptr : found_[0] || found_[1] ? findings() : Py_NewRef(Py_None);
     for (const Entry& entry : opened_) Py_DECREF(entry.object);
     for (PyObject* list : found_) Py_XDECREF(list);
     return result;
@@ -36,9 +39,12 @@ class Scan {
     bool attributes, indirect;
   };
 
-  PyObject* pair() const {
+  PyObject* findings() const {
+    const bool simple = builtin_ && budget_ > 0 && bytes_ + (whole_budget_ - budget_) * kBytesPerObject <= kSmallBytes;
     PyObject* empty = PyTuple_New(0);
-    PyObject* result = empty ? PyTuple_Pack(2, found_[0] ? found_[0] : empty, found_[1] ? found_[1] : empty) : nullptr;
+    if (!empty) return nullptr;
+    PyObject* result =
+        PyTuple_Pack(3, found_[0] ? found_[0] : empty, found_[1] ? found_[1] : empty, simple ? Py_True : Py_False);
     Py_XDECREF(empty);
     return result;
   }
@@ -47,15 +53,19 @@ class Scan {
   bool visit(PyObject* item, bool indirect) {
     --budget_;
     const PyTypeObject* type = Py_TYPE(item);
-    if (type == &PyLong_Type || type == &PyUnicode_Type || type == &PyFloat_Type || type == &PyBytes_Type ||
-        type == &PyBool_Type || item == Py_None) {
-      return true;
-    }
+    if (type == &PyLong_Type || type == &PyFloat_Type || type == &PyBool_Type || item == Py_None) return true;
+    if (type != &PyUnicode_Type && type != &PyBytes_Type) return visit_object(item, indirect);
+    bytes_ += type == &PyBytes_Type ? Py_SIZE(item) : PyUnicode_GetLength(item);
+    return true;
+  }
+
+  [[gnu::noinline]] bool visit_object(PyObject* item, bool indirect) {
     const bool shared = Py_REFCNT(item) > 1;  // else there is no second way to it
     Py_INCREF(item);                          // asking for an action runs Python, and other threads with it
     const long action = action_for(item);
     bool ok = action >= 0;
     if (action == kReport) {
+      bytes_ += kBytesPerReport;
       PyObject*& list = found_[indirect];
       ok = (list || (list = PyList_New(0))) && PyList_Append(list, item) == 0;
     } else if (action > kReport && (!shared || opened_.empty() || first_visit(item))) {
@@ -79,6 +89,7 @@ class Scan {
       last_type_ = type;
       Py_DECREF(action);
     }
+    if (last_action_ != kReport) builtin_ = false;
     return last_action_;
   }
 
@@ -104,10 +115,6 @@ class Scan {
     } else if (PyDict_Check(container)) {
       PyObject *key, *value;
       for (Py_ssize_t at = 0; ok && budget_ > 0 && PyDict_Next(container, &at, &key, &value);) {
-        if (PyUnicode_CheckExact(key) || PyLong_CheckExact(key)) {
-          ok = visit(value, indirect);
-          continue;
-        }
         Py_INCREF(value);
         ok = visit(key, indirect) && visit(value, indirect);
         Py_DECREF(value);
@@ -117,7 +124,8 @@ class Scan {
   }
 
   PyObject* actions_;
-  Py_ssize_t budget_;
+  Py_ssize_t budget_, whole_budget_, bytes_ = 0;
+  bool builtin_ = true;      // all but the reported objects are of exact built-in types
   PyObject* found_[2] = {};  // direct and indirect
   std::vector<Entry> opened_;
   std::unordered_set<PyObject*> seen_;
