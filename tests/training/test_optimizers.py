@@ -64,6 +64,13 @@ class CountsInPython(Lion):
         return direction / state["count"]
 
 
+class CountsInGroup(Lion):
+    def direction(self, state, gradient):
+        group = self.param_groups[0]
+        group["count"] = group.get("count", 0) + 1
+        return super().direction(state, gradient) / group["count"]
+
+
 class StartsFromGradient(Lion):
     def direction(self, state, gradient):
         return state.setdefault("average", gradient.clone()).lerp_(gradient, 0.1)
@@ -103,9 +110,16 @@ def test_momentum_of_sparse_gradients_is_shared_and_differs_only_by_rounding(opt
     assert all(state["momentum_buffer"].is_shared() for state in optimizer.state.values())
 
 
-@pytest.mark.parametrize("kind", [CountsInPython, StartsFromGradient, ReplacesState])
-def test_state_that_cannot_be_shared_is_named_and_comes_back_from_the_worker(kind):
-    name = "count" if kind is CountsInPython else "average"
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        (CountsInPython, "count"),
+        (CountsInGroup, r"group\['count'\]"),
+        (StartsFromGradient, "average"),
+        (ReplacesState, "average"),
+    ],
+)
+def test_state_that_cannot_be_shared_is_named_and_comes_back_from_the_worker(kind, name):
     with pytest.warns(torchshare.TorchShareWarning, match=rf"{kind.__name__} cannot be shared \({name}\)"):
         check_against_plain_loop(kind)
 

@@ -1,13 +1,14 @@
 """Finds out, when a worker ends, whether what it trained was still the shared memory."""
 
+import warnings
 from typing import Any, NamedTuple
 
 import torch
 from torch.optim import Optimizer
 
 from .._sparse_step import values_of
-from ..errors import TorchShareError
-from . import optimizer_state
+from ..errors import TorchShareError, TorchShareWarning
+from . import counters, optimizer_state
 from .contents import contents_of, parameters_of
 
 
@@ -21,6 +22,7 @@ class Findings(NamedTuple):
     copied_buffers: list[str]  # rebound, and then copied to the shared ones
     lost_buffers: list[str]  # rebound to something that does not fit there
     private_state: list[PrivateState]
+    counters: counters.Counters
 
 
 class Audit:
@@ -30,6 +32,7 @@ class Audit:
         contents = contents_of(model, "model")
         self.buffers = {path: buffer.detach() for path, buffer in contents.buffers.items()}
         self.stepped = parameters_of(optimizer) if optimizer else []
+        self.counters = counters.read(optimizer) if optimizer else {}
         shared = [*contents.tensors.values(), *(optimizer_state.tensors(optimizer) if optimizer else ())]
         # Holding the memory keeps its addresses from being used again.
         self.memory = {_address(tensor): values_of(tensor) for tensor in shared}
@@ -43,7 +46,8 @@ class Audit:
                 "Update parameters in place (p.sub_(x) or p.copy_(x), not p.data = x), step sparse ones with "
                 "an optimizer, and move, convert or extend the model before hogwild()."
             )
-        findings = Findings([], [], self._private_state())
+        counted = counters.changed(self.optimizer, self.counters) if self.optimizer else {}
+        findings = Findings([], [], self._private_state(), counted)
         for path, buffer in contents.buffers.items():
             if not self._is_shared(buffer):
                 copied = _copy_back(buffer, self.buffers.get(path))
@@ -75,3 +79,37 @@ def _copy_back(buffer: torch.Tensor, shared: torch.Tensor | None) -> bool:
         return False
     shared.copy_(buffer.detach())
     return True
+
+
+def act_on(findings: list[Findings], optimizer: Optimizer | None, known_private: set[str]) -> None:
+    """In the parent: take over what the workers kept to themselves, where possible, and say what it was."""
+    notes = _notes_on_buffers(findings)
+    if optimizer is not None:
+        stepped = parameters_of(optimizer)
+        for entry in findings[0].private_state:
+            optimizer.state[stepped[entry.parameter]][entry.name] = entry.value
+        counters.write(optimizer, findings[0].counters)
+        names = {entry.name for found in findings for entry in found.private_state}
+        names |= {str(place) for found in findings for place in found.counters}
+        if len(findings) > 1 and (
+            names := {n for n in names if not optimizer_state.covers(known_private, n)}
+        ):
+            notes.append(optimizer_state.describe_private(optimizer, names))
+    for note in notes:
+        warnings.warn(note, TorchShareWarning, stacklevel=3)
+
+
+def _notes_on_buffers(findings: list[Findings]) -> list[str]:
+    several = len(findings) > 1
+    notes = []
+    if several and (paths := sorted({path for found in findings for path in found.copied_buffers})):
+        notes.append(
+            f"Each worker had its own {', '.join(paths)}, and the model has that of the last to end. To "
+            "share a buffer, update it in place: self.mean.copy_(x), not self.mean = x."
+        )
+    if paths := sorted({path for found in findings for path in found.lost_buffers}):
+        notes.append(
+            f"What the workers assigned to {', '.join(paths)} is lost, since it does not fit the shared "
+            "buffer. Give a buffer its final shape and dtype before hogwild(), and update it in place."
+        )
+    return notes

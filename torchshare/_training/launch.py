@@ -1,7 +1,6 @@
 """hogwild(): checks its arguments, shares the model and sees the workers through."""
 
 import math
-import warnings
 from collections.abc import Callable, Sequence
 from numbers import Integral, Real
 from typing import Any, TypeVar
@@ -9,9 +8,8 @@ from typing import Any, TypeVar
 import torch
 from torch.optim import Optimizer
 
-from ..errors import TorchShareWarning
-from . import cpus, optimizer_state
-from .audit import Findings
+from . import cpus
+from .audit import act_on
 from .child import Job
 from .contents import Contents, contents_of, parameters_of
 from .context import context_for
@@ -102,7 +100,7 @@ def hogwild(
             crew.start(context, job)
             while not crew.done:
                 crew.poll()
-    _act_on([outcome.findings for outcome in crew.outcomes], optimizer, known_private)
+    act_on([outcome.findings for outcome in crew.outcomes], optimizer, known_private)
     return [outcome.result for outcome in crew.outcomes]
 
 
@@ -171,28 +169,3 @@ def _divide_cpus(workers: int | None, threads: int | None, on_gpu: bool) -> tupl
     if threads is None:
         threads = max(1, min(usable // workers, torch.get_num_threads()))
     return int(workers), int(threads)
-
-
-def _act_on(findings: list[Findings], optimizer: Optimizer | None, known_private: set[str]) -> None:
-    """Take over what the workers kept to themselves, as far as that is possible, and say what it was."""
-    several = len(findings) > 1
-    notes = []
-    if several and (paths := sorted({path for found in findings for path in found.copied_buffers})):
-        notes.append(
-            f"Each worker had its own {', '.join(paths)}, and the model has that of the last to end. To "
-            "share a buffer, update it in place: self.mean.copy_(x), not self.mean = x."
-        )
-    if paths := sorted({path for found in findings for path in found.lost_buffers}):
-        notes.append(
-            f"What the workers assigned to {', '.join(paths)} is lost, since it does not fit the shared "
-            "buffer. Give a buffer its final shape and dtype before hogwild(), and update it in place."
-        )
-    if optimizer is not None:
-        stepped = parameters_of(optimizer)
-        for entry in findings[0].private_state:
-            optimizer.state[stepped[entry.parameter]][entry.name] = entry.value
-        names = {entry.name for found in findings for entry in found.private_state}
-        if several and (names := {n for n in names if not optimizer_state.covers(known_private, n)}):
-            notes.append(optimizer_state.describe_private(optimizer, names))
-    for note in notes:
-        warnings.warn(note, TorchShareWarning, stacklevel=3)

@@ -55,8 +55,8 @@ def tensors(optimizer: Optimizer) -> list[torch.Tensor]:
 def describe_private(optimizer: Optimizer, names: Collection[str]) -> str:
     return (
         f"State of {type(optimizer).__name__} cannot be shared ({', '.join(sorted(map(str, names)))}), so "
-        "each process keeps its own. To be shared, state must be a tensor that is updated in place, and "
-        "whose first value does not depend on the gradient."
+        "each process keeps its own. To be shared, it must be a tensor in optimizer.state that is updated in "
+        "place, and whose first value does not depend on the gradient."
     )
 
 

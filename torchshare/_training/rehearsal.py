@@ -1,10 +1,9 @@
 """Learns the initial state of an optimizer from outside torch.optim, by stepping copies of it.
 
-One copy shows what each piece of state is when it is first stored. That is trusted only if, on other
-gradients, a copy that starts from it ends with the same parameters as a copy that makes its own.
+One copy shows what each piece of state is when it is first stored. That is trusted only if it is the
+same on other gradients, and a copy that starts from it ends as a copy that makes its own does.
 """
 
-import contextlib
 import copy
 from collections import OrderedDict, defaultdict
 from typing import Any, NamedTuple
@@ -12,9 +11,12 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim import Optimizer
 
+from . import counters
 from .contents import parameters_of
 
 State = dict[str, Any]
+
+_TEST_SEEDS = [1, 2]
 
 
 class Findings(NamedTuple):
@@ -33,40 +35,41 @@ def initial_state(optimizer: Optimizer, parameters: list[torch.Tensor]) -> Findi
 
 
 def _rehearse(optimizer: Optimizer, parameters: list[torch.Tensor], sparse_gradients: bool) -> Findings:
-    recorded = _Twin(optimizer, parameters, sparse_gradients)
-    recorded.optimizer.state = recorder = _StateRecorder(recorded.optimizer.state)
-    recorded.step(seed=0)
-    initial = [recorder.first.get(parameter, {}) for parameter in recorded.parameters]
-    names = {name for state in recorded.states() for name in state}
-    del recorded, recorder
-
+    initial = _Twin(optimizer, parameters, sparse_gradients).record(seeds=[0])
     lazy = _Twin(optimizer, parameters, sparse_gradients)
-    lazy.take_test_steps()
-    # A counter may have been stored only after its first increment.
-    tensors = [{name: v for name, v in state.items() if isinstance(v, torch.Tensor)} for state in initial]
-    for states in (initial, tensors):
-        early = _Twin(optimizer, parameters, sparse_gradients)
-        given = copy.deepcopy(states)
-        for state, values in zip(early.states(), given, strict=True):
-            state.update(values)
-        with contextlib.suppress(KeyError):
-            early.take_test_steps()
-            if _agree(lazy, early):
-                return Findings(dict(zip(parameters, states, strict=True)), _replaced(early.states(), given))
-    return Findings({}, names)
+    on_other_gradients = lazy.record(_TEST_SEEDS)
+    beside = set(map(str, counters.changed(lazy.optimizer, counters.read(optimizer))))
+    if _same_states(initial, on_other_gradients):
+        # A counter may have been stored only after its first increment.
+        tensors = [{name: v for name, v in state.items() if isinstance(v, torch.Tensor)} for state in initial]
+        for states in (initial, tensors):
+            replaced = _try_from(states, _Twin(optimizer, parameters, sparse_gradients), lazy)
+            if replaced is not None:
+                return Findings(dict(zip(parameters, states, strict=True)), beside | replaced)
+    return Findings({}, beside | {name for state in lazy.states() for name in state})
 
 
-def _agree(a: "_Twin", b: "_Twin") -> bool:
-    return all(map(_equal, a.parameters, b.parameters)) and all(
-        _equal(value, theirs.get(name))
-        for ours, theirs in zip(a.states(), b.states(), strict=True)
-        for name, value in ours.items()
-    )
-
-
-def _replaced(states: list[State], given: list[State]) -> set[str]:
-    pairs = zip(states, given, strict=True)
+def _try_from(states: list[State], early: "_Twin", lazy: "_Twin") -> set[str] | None:
+    """Step `early` from `states`. If it ends as `lazy` did, return the names not updated in place."""
+    given = copy.deepcopy(states)
+    for state, values in zip(early.states(), given, strict=True):
+        state.update(values)
+    try:
+        for seed in _TEST_SEEDS:
+            early.step(seed)
+    except KeyError:
+        return None
+    if not (
+        all(map(_equal, lazy.parameters, early.parameters)) and _same_states(lazy.states(), early.states())
+    ):
+        return None
+    pairs = zip(early.states(), given, strict=True)
     return {name for state, values in pairs for name, value in state.items() if value is not values.get(name)}
+
+
+def _same_states(a: list[State], b: list[State]) -> bool:
+    pairs = zip(a, b, strict=True)
+    return all(_equal(value, theirs.get(name)) for ours, theirs in pairs for name, value in ours.items())
 
 
 class _Twin:
@@ -86,9 +89,12 @@ class _Twin:
     def states(self) -> list[State]:
         return [self.optimizer.state[parameter] for parameter in self.parameters]
 
-    def take_test_steps(self) -> None:
-        self.step(seed=1)
-        self.step(seed=2)
+    def record(self, seeds: list[int]) -> list[State]:
+        """Take a step for each seed, and return each parameter's state as it was first stored."""
+        self.optimizer.state = recorder = _StateRecorder(self.optimizer.state)
+        for seed in seeds:
+            self.step(seed)
+        return [recorder.first.get(parameter, {}) for parameter in self.parameters]
 
     def step(self, seed: int) -> None:
         torch.default_generator.manual_seed(seed)
@@ -126,12 +132,16 @@ class _Recorder(dict[str, Any]):
 
 class _StateRecorder(defaultdict[Any, Any]):
     def __init__(self, state: dict[Any, Any]) -> None:
-        super().__init__(_Recorder, {key: value for key, value in state.items() if value != {}})
+        super().__init__(_Recorder, {key: value for key, value in state.items() if not _is_empty(value)})
         self.first: dict[Any, State] = {}
 
     def __setitem__(self, parameter: Any, state: Any) -> None:
         self.first[parameter] = state.first if isinstance(state, _Recorder) else copy.deepcopy(state)
         super().__setitem__(parameter, state)
+
+
+def _is_empty(state: Any) -> bool:
+    return isinstance(state, dict) and not state
 
 
 def _equal(a: Any, b: Any) -> bool:
