@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 import torchshare
 from torchshare._training import cpus
 
-from .support import Tiny, output_of, source, train, wait_until
+from .support import Tiny, output_of, run_steps, source, train, wait_until
 
 START_METHODS = pytest.mark.parametrize("start_method", ["fork", "forkserver"])
 pytestmark = pytest.mark.filterwarnings("error::torchshare.TorchShareWarning")
@@ -181,6 +181,29 @@ def test_a_rebound_buffer_comes_back_and_is_named_if_workers_could_not_share_it(
         run(lambda worker: worker.model(1), model)
     with pytest.warns(torchshare.TorchShareWarning, match=r"model\.total is lost"):
         run(lambda worker: worker.model(torch.ones(3, 2)), model, workers=1)
+
+
+def test_a_write_to_an_argument_that_fork_has_copied_is_named():
+    def count(worker, data, counts):
+        counts[worker.rank] += data.sum()
+
+    data, counts = torch.ones(3), torch.zeros(2)
+    with pytest.warns(torchshare.TorchShareWarning, match=r"wrote to args\[1\] is lost"):
+        run(count, args=(data, counts))
+    run(count, args=(data, torchshare.share(counts)))
+    assert counts.tolist() == [3, 3]
+
+
+def test_an_optimizer_among_the_arguments_is_shared():
+    model = Tiny()
+    optimizer = torch.optim.Adam(model.parameters())
+    run(
+        lambda worker, optimizer: run_steps(worker.model, optimizer, range(2)),
+        model,
+        args=(optimizer,),
+        workers=1,
+    )
+    assert optimizer.state[model.table.weight]["step"] == 2
 
 
 def replace_data(model):

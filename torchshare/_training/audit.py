@@ -1,6 +1,7 @@
 """Finds out, when a worker ends, whether what it trained was still the shared memory."""
 
 import warnings
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +11,8 @@ from .._sparse_step import values_of
 from ..errors import TorchShareError, TorchShareWarning
 from . import counters, optimizer_state
 from .contents import contents_of, parameters_of
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 class PrivateState(NamedTuple):
@@ -21,12 +24,14 @@ class PrivateState(NamedTuple):
 class Findings(NamedTuple):
     copied_buffers: list[str]  # rebound, and then copied to the shared ones
     lost_buffers: list[str]  # rebound to something that does not fit there
+    written_arguments: list[str]  # private copies, made by the fork
     private_state: list[PrivateState]
     counters: counters.Counters
 
 
 class Audit:
-    def __init__(self, model: Any, optimizer: Optimizer | None) -> None:
+    def __init__(self, model: Any, optimizer: Optimizer | None, args: tuple[Any, ...]) -> None:
+        self.arguments = {path: (tensor, tensor._version) for path, tensor in _private_arguments(args)}
         self.model = model
         self.optimizer = optimizer
         contents = contents_of(model, "model")
@@ -47,7 +52,8 @@ class Audit:
                 "an optimizer, and move, convert or extend the model before hogwild()."
             )
         counted = counters.changed(self.optimizer, self.counters) if self.optimizer else {}
-        findings = Findings([], [], self._private_state(), counted)
+        written = [path for path, (tensor, version) in self.arguments.items() if tensor._version != version]
+        findings = Findings([], [], written, self._private_state(), counted)
         for path, buffer in contents.buffers.items():
             if not self._is_shared(buffer):
                 copied = _copy_back(buffer, self.buffers.get(path))
@@ -68,6 +74,19 @@ class Audit:
         ]
 
 
+def _private_arguments(args: tuple[Any, ...]) -> Iterator[tuple[str, torch.Tensor]]:
+    # Not inside containers, which may be whole datasets.
+    for position, argument in enumerate(args):
+        if isinstance(argument, torch.Tensor | torch.nn.Module):
+            for path, tensor in contents_of(argument, f"args[{position}]").tensors.items():
+                if (
+                    type(tensor) in _PLAIN
+                    and tensor.is_cpu
+                    and not (tensor.is_inference() or tensor.is_shared())
+                ):
+                    yield path, tensor
+
+
 def _address(tensor: torch.Tensor) -> int:
     return values_of(tensor).untyped_storage().data_ptr()
 
@@ -83,7 +102,7 @@ def _copy_back(buffer: torch.Tensor, shared: torch.Tensor | None) -> bool:
 
 def act_on(findings: list[Findings], optimizer: Optimizer | None, known_private: set[str]) -> None:
     """In the parent: take over what the workers kept to themselves, where possible, and say what it was."""
-    notes = _notes_on_buffers(findings)
+    notes = _notes_on_tensors(findings)
     if optimizer is not None:
         stepped = parameters_of(optimizer)
         for entry in findings[0].private_state:
@@ -99,7 +118,7 @@ def act_on(findings: list[Findings], optimizer: Optimizer | None, known_private:
         warnings.warn(note, TorchShareWarning, stacklevel=3)
 
 
-def _notes_on_buffers(findings: list[Findings]) -> list[str]:
+def _notes_on_tensors(findings: list[Findings]) -> list[str]:
     several = len(findings) > 1
     notes = []
     if several and (paths := sorted({path for found in findings for path in found.copied_buffers})):
@@ -111,5 +130,10 @@ def _notes_on_buffers(findings: list[Findings]) -> list[str]:
         notes.append(
             f"What the workers assigned to {', '.join(paths)} is lost, since it does not fit the shared "
             "buffer. Give a buffer its final shape and dtype before hogwild(), and update it in place."
+        )
+    if paths := sorted({path for found in findings for path in found.written_arguments}):
+        notes.append(
+            f"What the workers wrote to {', '.join(paths)} is lost, since a forked worker has its own copy. "
+            "Call torchshare.share() on it before hogwild(), or clone it in the worker."
         )
     return notes

@@ -19,7 +19,7 @@ from torch.optim import Optimizer
 from .._reducers.by_value import ByValue
 from . import lifeline, optimizer_extras
 from .audit import Audit, Findings
-from .contents import contents_of
+from .contents import contents_of, optimizers_among
 from .progress import Report
 from .settings import Settings, limit_threads, seed_generators
 from .sharing import keep_shared
@@ -83,7 +83,7 @@ def _work(rank: int, job: Job, channel: Connection) -> Finished:
     job.settings.adopt()
     limit_threads(job.threads)
     _prepare_model(job)
-    audit = Audit(job.model, job.optimizer)
+    audit = Audit(job.model, job.optimizer, job.args)
     worker = Worker(rank, job.workers, job.model, job.optimizer, send)
     seed_generators(job.seed, job.host, rank)
     if job.initializer is not None:
@@ -106,7 +106,7 @@ def _send_result(finished: Finished, channel: Connection) -> None:
 
 
 def _prepare_model(job: Job) -> None:
-    contents = contents_of([job.model, job.optimizer], "job")
+    contents = contents_of([job.model, job.optimizer, *optimizers_among(job.args)], "job")
     tensors = contents.tensors.values()
     for tensor in tensors:
         tensor.grad = None

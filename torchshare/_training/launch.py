@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from . import cpus
 from .audit import act_on
 from .child import Job
-from .contents import Contents, contents_of, parameters_of
+from .contents import Contents, contents_of, optimizers_among, parameters_of
 from .context import context_for
 from .crew import Crew
 from .hosts import Hosts
@@ -70,6 +70,7 @@ def hogwild(
     _check_callables(fn, initializer, args)
     _check_numbers(workers, threads, seed, timeout, progress, sync_every)
     contents = _check_model(model, optimizer)
+    contents.optimizers.extend(optimizers_among(args))
     on_gpu = any(tensor.is_cuda for tensor in contents.tensors.values())
     if on_gpu and start_method == "fork":
         raise ValueError("A forked worker cannot use the model's GPU: leave start_method=None.")
