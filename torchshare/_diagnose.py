@@ -14,8 +14,10 @@ from torch import Tensor
 from torch.nn import Module
 
 from . import _message
+from ._config import options
 from ._message import Message
 from ._reducers import attributes, hooks, kinds, live, rehearsal  # noqa: F401 - kinds completes Table
+from ._reducers.by_value import ByValue
 from ._reducers.table import Table
 from .errors import TorchShareError
 
@@ -32,6 +34,10 @@ class Place(NamedTuple):
     parent: "Place | None"
     step: str
     optional: bool  # what fails here is left out, and the message goes on
+    by_value: bool = False  # functions and classes need no name here
+
+    def child(self, obj: Any, step: str, *, optional: bool = False) -> "Place":
+        return Place(obj, self, step, self.optional or optional, self.by_value or type(self.obj) is ByValue)
 
     def path(self) -> str:
         """Named from the outermost module, where there is one, since that is how users know it."""
@@ -54,8 +60,8 @@ class Problem(NamedTuple):
     dropped: bool  # a send would leave it out with a warning, rather than fail
 
     def __str__(self) -> str:
-        verdict = "would be dropped" if self.dropped else "cannot cross"
-        return f"{self.path} {verdict}: {self.cause.rstrip('.')}. {self.remedy}".rstrip()
+        verdict = "would be dropped" if self.dropped and not options.strict else "cannot cross"
+        return f"{self.path} {verdict}: {_sentence(self.cause)} {self.remedy}".rstrip()
 
 
 class Report:
@@ -91,27 +97,37 @@ def add_path(error: Exception, obj: object, message: Message) -> None:
     if isinstance(error, RecursionError | MemoryError):
         return
     walk = _Walk(message.part(dry=True), optional=False, steps=_MAX_STEPS_AFTER_FAILURE)
-    place = next((place for place, found in walk.findings(obj) if type(found) is type(error)), None)
+    text = str(error)
+    places = (
+        place for place, found in walk.findings(obj) if (type(found), str(found)) == (type(error), text)
+    )
+    place = next(places, None)
     if place is None or place.parent is None:
         return
-    addition = f"It is at {place.path()}. {_remedy(place.obj, error)}".rstrip()
-    text = str(error)
+    addition = f"It is at {place.path()}. {_remedy(place, error)}".rstrip()
     if error.args == (text,):
-        error.args = (f"{text.rstrip('.')}. {addition}",)
+        error.args = (f"{_sentence(text)} {addition}",)
     if addition not in str(error):  # its text is not its one argument
         error.add_note(addition)
 
 
+def _sentence(text: str) -> str:
+    return text if text.endswith((".", "!", "?")) else f"{text}."
+
+
 def _problem(place: Place, error: Exception, remedy: str | None = None) -> Problem:
     cause = str(error) if isinstance(error, TorchShareError) else f"{type(error).__name__}: {error}"
-    return Problem(place.path(), cause, remedy or _remedy(place.obj, error), place.optional)
+    return Problem(place.path(), cause, remedy or _remedy(place, error), place.optional)
 
 
-def _remedy(obj: object, error: Exception) -> str:
+def _remedy(place: Place, error: Exception) -> str:
+    obj = place.obj
     if isinstance(error, TorchShareError):
         return ""  # its text has one
     if isinstance(error, RecursionError):
         return "Flatten it, or raise sys.setrecursionlimit()."
+    if place.by_value and isinstance(obj, type | types.FunctionType):
+        return "Make what it closes over inside it, or wrap that in torchshare.Local(factory)."
     if isinstance(obj, type | types.FunctionType):
         return "Define it at the top level of a module, under its own name."
     if "inheritance" in str(error):
@@ -141,20 +157,18 @@ class _Walk:
             self.steps -= 1
             try:
                 with _message.during(self.message):
-                    steps = [
-                        (step, child) for step, child in self._children(obj) if type(child) not in _ATOMS
-                    ]
+                    steps = self._children(obj, by_value=place.by_value)
             except Exception as error:
                 yield place, error.with_traceback(None)
                 continue
-            stack += [Place(child, place, step, place.optional) for step, child in reversed(steps)]
+            stack += [place.child(v, step) for step, v in reversed(steps) if type(v) not in _ATOMS]
             self._collect_hooks(place)
             if self.optional and isinstance(obj, Tensor):
                 named = attributes.optional(obj).items()
-                later += [Place(v, place, f".{n}", True) for n, v in named if type(v) not in _ATOMS]
+                later += [place.child(v, f".{n}", optional=True) for n, v in named if type(v) not in _ATOMS]
         yield from self._hook_findings()
 
-    def _children(self, obj: Any) -> list[Step]:
+    def _children(self, obj: Any, *, by_value: bool = False) -> list[Step]:
         cls = type(obj)
         if cls in _ATOMS:
             return []
@@ -167,11 +181,15 @@ class _Walk:
         if cls is live.WithThreadValues:
             obj.__reduce__()
             return [("", obj.obj)]
-        if isinstance(obj, type | types.FunctionType):
-            pickle.dumps(obj)
+        if cls is ByValue:
+            return [("", obj.obj)]
+        if by_value and isinstance(obj, type | types.FunctionType | types.ModuleType):
+            if (error := self._failure_by_value(obj)) is not None:
+                raise error
             return []
-        reduced = self.message.table[cls](obj)
-        if isinstance(reduced, str):
+        reduced = "" if isinstance(obj, type | types.FunctionType) else self.message.table[cls](obj)
+        if isinstance(reduced, str):  # it goes by name
+            pickle.dumps(obj)
             return []
         make, arguments, state, items, entries = (*reduced, None, None, None)[:5]
         steps = [("", make), *_arguments(obj, arguments), *_state(obj, state)]
@@ -183,23 +201,23 @@ class _Walk:
             self.hooks += [(place, entry) for entry in pending]
 
     def _hook_findings(self) -> Iterator[Any]:
-        for place, (noted, key, hook) in self.hooks:
-            if not (noted.required or self.optional):
-                continue
-            from ._reducers.code import ValuePickler
+        for place, (noted, key, hook, _) in self.hooks:
+            error = self._failure_by_value(hook) if noted.required or self.optional else None
+            if error is not None and noted.required:
+                yield place.child(hook, f".{key}")._replace(by_value=True), error
+            elif error is not None:
+                step = f"[{key}] (the hook {hooks.name_of(hook)})"
+                yield place.child(hook, step, optional=True), error, hooks.REMEDY
 
-            with _message.during(self.message):
-                error = ValuePickler(rehearsal.Sink(), pickle.DEFAULT_PROTOCOL, self.seen).failure_of(hook)
-            if error is None:
-                continue
-            if noted.required:
-                yield Place(hook, place, f".{key}", place.optional), error
-            else:
-                yield (
-                    Place(hook, place, f"[{key}] (the hook {hooks.name_of(hook)})", True),
-                    error,
-                    hooks.REMEDY,
-                )
+    def _failure_by_value(self, obj: object) -> Exception | None:
+        from ._reducers.code import ValuePickler
+
+        self.seen.pop(id(obj), None)  # what has been seen is not tried again
+        with _message.during(self.message):
+            error = ValuePickler(rehearsal.Sink(), pickle.DEFAULT_PROTOCOL, self.seen).failure_of(obj)
+        if error is None:
+            self.seen[id(obj)] = obj
+        return error
 
 
 def _entries(entries: Any) -> list[Step]:
@@ -216,6 +234,10 @@ def _arguments(obj: Any, arguments: Any) -> list[Step]:
         return [(f".{names[i]}" if names else f"[{i}]", item) for i, item in enumerate(obj)] + [
             ("", arguments)
         ]
+    if isinstance(obj, Module):  # torch.fx passes the state here
+        return _state(obj, arguments)
+    if isinstance(obj, types.MethodType):
+        return [(".__self__", argument) for argument in arguments]
     return [("", argument) for argument in arguments]
 
 

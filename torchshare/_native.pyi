@@ -63,4 +63,6 @@ def origin(ticket: bytes, /) -> tuple[int, int, int]:
 
 def scan(
     root: object, actions: Mapping[type, int], budget: int, /
-) -> tuple[Sequence[Any], Sequence[Any]] | None: ...
+) -> tuple[Sequence[Any], Sequence[Any], bool] | None: ...
+def write_now(lock: Any, pipe: int, data: bytes, /) -> bool:
+    """Write all of `data` under the lock if neither would block, and else nothing."""

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 _OPTIONS = ("total", "desc", "unit", "unit_scale", "unit_divisor", "leave", "bar_format")
+_PLAIN_ITERABLES = (range, list, tuple, dict, set, frozenset, str, bytes)
 _OWN_WAY = ("__reduce__", "__getstate__")
 # Tqdm draws nothing below the screen, and a fixed position is never given to another bar.
 _OUT_OF_SIGHT = 10_000
@@ -24,14 +25,17 @@ def reduce_bar(stock: Callable[[Any, int], Any]) -> Callable[[Any, int], Any]:
         ):
             return stock(self, protocol)
         options = {name: getattr(self, name) for name in _OPTIONS}
-        if type(self.iterable) in (range, list, tuple):
-            options["iterable"] = self.iterable
+        own_display = cls.display is not base.display
+        if own_display:  # its format may have fields that only the subclass fills
+            del options["bar_format"]
         make = functools.partial(
             base, initial=self.n, file=_nowhere(), position=_OUT_OF_SIGHT, disable=False, **options
         )
         state = {"postfix": self.postfix, "disable": self.disable}
+        if type(self.iterable) in _PLAIN_ITERABLES:
+            state["iterable"] = self.iterable
         # A subclass that draws elsewhere, as a notebook's does, cannot work without its display.
-        if cls is base or cls.display is not base.display:
+        if cls is base or own_display:
             return make, (), state
         added = {name: value for name, value in vars(self).items() if name not in _fields(base)}
         return make, (), (state | added, {"__class__": cls})

@@ -40,13 +40,19 @@ def stack(samples: Sequence[Tensor]) -> Tensor:
             )
     parts = [_entries(sample) for sample in samples]
     indices, values = _join(parts)
-    coalesced = all(
-        sample.is_coalesced() if sample.is_sparse else sample.layout is torch.sparse_csr for sample in samples
-    )
+    if all(sample.layout is torch.sparse_csr for sample in samples):
+        coalesced = _columns_ascend(indices)  # torch does not check that, and scipy does not promise it
+    else:
+        coalesced = all(sample.is_sparse and sample.is_coalesced() for sample in samples)
     size = len(samples), *samples[0].shape
     batch = torch.sparse_coo_tensor(indices, values, size, is_coalesced=coalesced, check_invariants=False)
-    # Other compressed layouts have no duplicates either, so this only sorts their entries.
+    # A valid compressed sample has no duplicates, so this only sorts its entries.
     return batch if coalesced or any(sample.is_sparse for sample in samples) else batch.coalesce()
+
+
+def _columns_ascend(indices: Tensor) -> bool:
+    steps = indices.diff()
+    return bool((steps[:-1].any(0) | (steps[-1] > 0)).all())
 
 
 def _form(sample: Tensor) -> str:

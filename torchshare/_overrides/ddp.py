@@ -1,5 +1,6 @@
 """DistributedDataParallel with sparse buffers: they are broadcast as their index and value tensors."""
 
+import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -66,19 +67,48 @@ def broadcast(stock: Method) -> Method:
 def _broadcast(tensors: list[Tensor], module: Module, group: Any, bucket_size: int, source: int) -> None:
     if not tensors:
         return
-    # The ranks may differ in their number of entries, so that goes first.
-    own = [[tensor._nnz(), tensor.is_sparse and tensor.is_coalesced()] for tensor in tensors]
-    wanted = torch.tensor(own, dtype=torch.int64, device=tensors[0].device)
-    dist._broadcast_coalesced(group, [wanted], bucket_size, source)
     parts: list[Tensor] = []
-    for tensor, (entries, coalesced) in zip(tensors, wanted.tolist(), strict=True):
+    for tensor, (entries, coalesced) in zip(tensors, _agree(tensors, module, group, source), strict=True):
         if tensor._nnz() != entries:
             tensor = _replace(module, tensor, _resized(tensor, entries))
+        elif any(map(_overlaps, sparse.buffers(tensor))):  # expanded values cannot be written
+            tensor = _replace(module, tensor, tensor.detach().clone())
         if tensor.is_sparse:
             tensor._coalesced_(bool(coalesced))
         parts += [buffer.data for buffer in sparse.buffers(tensor) if buffer.numel()]
     if parts:
         dist._broadcast_coalesced(group, parts, bucket_size, source)
+
+
+def _agree(tensors: list[Tensor], module: Module, group: Any, source: int) -> list[tuple[int, int]]:
+    """The source's number of entries and coalesced flag for each tensor. All else must be equal."""
+    rows = []
+    for tensor in tensors:
+        form = zlib.crc32(_form(tensor).encode())
+        own = tensor._nnz(), tensor.is_sparse and tensor.is_coalesced()
+        rows.append([form, -form, *(own if group.rank() == source else (0, 0))])
+    largest = torch.tensor(rows, dtype=torch.int64, device=tensors[0].device)
+    dist.all_reduce(largest, dist.ReduceOp.MAX, group)
+    agreed = largest.tolist()
+    for tensor, (highest, lowest, _, _) in zip(tensors, agreed, strict=True):
+        if highest != -lowest:
+            name = next(n for n, t in (*module.named_buffers(), *module.named_parameters()) if t is tensor)
+            raise TorchShareError(
+                f"The sparse tensor {name!r} differs between the ranks in size, layout or dtype (here: "
+                f"{_form(tensor)}), so it cannot be broadcast. To keep one for each rank, add its name to "
+                "the module's _ddp_params_and_buffers_to_ignore."
+            )
+    return [(entries, coalesced) for _, _, entries, coalesced in agreed]
+
+
+def _form(tensor: Tensor) -> str:
+    indices, *_, values = sparse.buffers(tensor)
+    entry = [*values.shape[1 if tensor.is_sparse else indices.dim() :]]
+    return f"{[*tensor.shape]}, {tensor.layout}, {indices.dtype} indices, {tensor.dtype} entries of {entry}"
+
+
+def _overlaps(buffer: Tensor) -> bool:
+    return any(size > 1 and step == 0 for size, step in zip(buffer.shape, buffer.stride(), strict=True))
 
 
 def _resized(tensor: Tensor, entries: int) -> Tensor:
@@ -101,6 +131,7 @@ def _resized(tensor: Tensor, entries: int) -> Tensor:
 def _replace(module: Module, old: Tensor, new: Tensor) -> Tensor:
     if isinstance(old, torch.nn.Parameter):
         new = torch.nn.Parameter(new, requires_grad=False)
+    vars(new).update(vars(old))
     for owner in module.modules():
         tables: tuple[Any, ...] = owner._buffers, owner._parameters
         for table in tables:

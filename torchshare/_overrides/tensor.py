@@ -1,30 +1,36 @@
-"""Tensor and Module: sharing sparse data in place, and hooks that are registered twice."""
+"""Tensor and Module: sharing sparse and wrapped data in place, and hooks that are registered twice."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
 from torch.nn import Module
 from torch.overrides import has_torch_function_unary
 
-from .._reducers import hooks, sparse
+from .._reducers import hooks, sparse, wrapper
 from .._reducers.tensor import watch_if_trained
 
 Method = Callable[..., Any]
 
 
-def _is_sparse(tensor: Tensor) -> bool:
+def _parts(tensor: Tensor) -> Sequence[Tensor]:
+    """The tensors that hold this one's data, if it has no storage of its own."""
     # With an override, torch's method runs that first, and comes back here without it.
-    return not has_torch_function_unary(tensor) and tensor.layout in sparse.LAYOUTS
+    if has_torch_function_unary(tensor):
+        return ()
+    if wrapper.is_wrapper(tensor):
+        return wrapper.inner_tensors(tensor)
+    return sparse.buffers(tensor) if tensor.layout in sparse.LAYOUTS else ()
 
 
 def share_memory(stock: Method) -> Method:
     def share_memory_(self: Tensor) -> Tensor:
-        if not _is_sparse(self):
+        parts = _parts(self)
+        if not parts:
             return stock(self)
-        for buffer in sparse.buffers(self):
-            buffer.untyped_storage().share_memory_()
+        for part in parts:
+            part.share_memory_()
         watch_if_trained(self)
         return self
 
@@ -33,9 +39,8 @@ def share_memory(stock: Method) -> Method:
 
 def is_shared(stock: Method) -> Method:
     def is_shared(self: Tensor) -> bool:
-        if not _is_sparse(self):
-            return stock(self)
-        return all(buffer.untyped_storage().is_shared() for buffer in sparse.buffers(self))
+        parts = _parts(self)
+        return all(part.is_shared() for part in parts) if parts else stock(self)
 
     return is_shared
 

@@ -2,11 +2,12 @@
 
 cloudpickle does the work, with two differences. A function is bound to the receiver's own module
 globals, not to a copy: only the names that those lack are filled in. And a class of `__main__` is the
-receiver's own class, where it has one of that name.
+receiver's own class, where it has one of that name; so is a function, where the two are the same.
 """
 
 import contextlib
 import dis
+import functools
 import importlib
 import pickle
 import sys
@@ -25,10 +26,11 @@ _MAIN = ("__main__", "__mp_main__")
 _GLOBAL_ACCESS = {dis.opmap[name] for name in ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME")}
 _COPIED = ("__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__", "__dict__")
 _NOT_BORROWED = (str, bytes, types.CodeType)
+_ATOMS = frozenset({bool, int, float, str, bytes, type(None)})
 
 _filled: dict[tuple[int, str], int] = {}  # which value was put under a name of which globals, by ids
 _stand_ins: dict[str, dict[str, Any]] = {}  # globals for modules that cannot be imported here
-_unfinished: weakref.WeakSet[Any] = weakref.WeakSet()  # classes that were made here, and await their state
+_unfinished: weakref.WeakSet[Any] = weakref.WeakSet()  # made here, and awaiting their state
 
 
 class ValuePickler(cloudpickle.Pickler):
@@ -37,10 +39,12 @@ class ValuePickler(cloudpickle.Pickler):
     def __init__(self, file: Any, protocol: int, known: dict[int, Any]) -> None:
         self.known, self.borrowed = known, list[Any]()
         self._places: dict[int, int] = {}
+        self._namespaces: dict[int, dict[str, Any]] = {}  # for globals that are no module's, by their id
         self.dispatch_table = table = table_for(protocol)
         table.update(cloudpickle.Pickler._dispatch_table)
         table[types.CellType] = _reduce_cell
-        table.pop(types.MethodType, None)
+        table[types.MethodType] = _reduce_method
+        table[weakref.ref] = functools.partial(_reduce_weak_reference, known)
         for cls in [cls for cls in table if cls.__module__ == "_io"]:  # it would copy a file's content
             del table[cls]
         super().__init__(file, protocol)
@@ -65,8 +69,8 @@ class ValuePickler(cloudpickle.Pickler):
             return NotImplemented if _importable(obj) else self._reduce_function(obj)
         if (
             isinstance(obj, type)
-            and obj.__module__ in _MAIN
-            and _lookup(obj.__module__, obj.__qualname__) is obj
+            and obj.__module__ == "__main__"
+            and _lookup("__main__", obj.__qualname__) is obj
         ):
             return self._reduce_main_class(obj)
         return super().reducer_override(obj)
@@ -83,9 +87,17 @@ class ValuePickler(cloudpickle.Pickler):
                         lacking[name] = f"{type(error).__name__}: {error}"
         attributes = {name: getattr(function, name) for name in _COPIED}
         state = _FunctionState(attributes, values, lacking, list(_submodules(function.__code__, values)))
-        module = function.__globals__.get("__name__") or "__main__"
-        arguments = function.__code__, module, function.__name__, function.__closure__
+        named = _lookup("__main__", function.__qualname__) is function
+        twin = (function.__qualname__, _likeness(function)) if named else None
+        home = self._home_of(function.__globals__)
+        arguments = function.__code__, home, function.__name__, function.__closure__, twin
         return make_function, arguments, state, None, None, fill_function
+
+    def _home_of(self, namespace: dict[str, Any]) -> str | dict[str, Any]:
+        """The name of the module with these globals, or new globals for those that `exec` was given."""
+        if _is_module(namespace):
+            return namespace["__name__"]
+        return self._namespaces.setdefault(id(namespace), {"__name__": namespace.get("__name__")})
 
     def _reduce_main_class(self, cls: type) -> Any:
         if _message.current().dry:
@@ -113,6 +125,33 @@ def _lookup(module: str, qualname: str) -> Any:
 def _importable(function: types.FunctionType) -> bool:
     module = function.__module__
     return module not in _MAIN and _lookup(module, function.__qualname__) is function
+
+
+def _is_module(namespace: dict[str, Any]) -> bool:
+    name = namespace.get("__name__", "")
+    own = getattr(sys.modules.get(name), "__dict__", None)
+    return name == "__mp_main__" or namespace is own or namespace is _stand_ins.get(name)
+
+
+def _likeness(function: Any) -> list[Any] | None:
+    """Plain data that is equal for two runs of one definition. None if the function has state of its own."""
+    attributes = {**vars(function), **(function.__kwdefaults__ or {})}
+    inner = attributes.pop("__wrapped__", None)
+    values = [*(function.__defaults__ or ()), *attributes.values()]
+    if any(type(value) not in _ATOMS for value in values):
+        return None
+    try:
+        closed = [cell.cell_contents for cell in function.__closure__ or ()]
+    except ValueError:
+        return None
+    # A decorator such as torch.no_grad() closes over helpers, but a container there is state.
+    if any(type(value) not in _ATOMS and not callable(value) for value in closed):
+        return None
+    own = [function.__code__, values, [value for value in closed if type(value) in _ATOMS]]
+    if inner is None:
+        return own if all(type(value) in _ATOMS for value in closed) else None
+    rest = _likeness(inner) if type(inner) is types.FunctionType else None
+    return rest and own + rest
 
 
 def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
@@ -152,19 +191,33 @@ def _globals_of(name: str) -> dict[str, Any]:
         return _stand_ins.setdefault(name, {"__name__": name})
 
 
-def make_function(code: types.CodeType, module: str, name: str, closure: Any) -> types.FunctionType:
-    return types.FunctionType(code, _globals_of(module), name, None, closure)
+def make_function(
+    code: types.CodeType, home: str | dict[str, Any], name: str, closure: Any, twin: tuple[str, Any] | None
+) -> types.FunctionType:
+    # Only the receiver's own function can be pickled by name again, as torch.save(model) does.
+    if twin is not None and twin[1] is not None:
+        own = _lookup("__main__", twin[0])
+        if type(own) is types.FunctionType and _likeness(own) == twin[1]:
+            return own
+    function = types.FunctionType(
+        code, _globals_of(home) if isinstance(home, str) else home, name, None, closure
+    )
+    _unfinished.add(function)
+    return function
 
 
 def fill_function(function: types.FunctionType, state: _FunctionState) -> None:
     namespace = function.__globals__
-    for name, value in state.attributes.items():
-        setattr(function, name, value)
+    if function in _unfinished:
+        _unfinished.discard(function)
+        for name, value in state.attributes.items():
+            setattr(function, name, value)
     for name, value in state.values.items():
         # A name that an earlier message filled in is not the receiver's own, and must not go stale.
         if name not in namespace or _filled.get((id(namespace), name)) == id(namespace[name]):
             namespace[name] = value
-            _filled[id(namespace), name] = id(value)
+            if _is_module(namespace):
+                _filled[id(namespace), name] = id(value)
     for module in state.submodules:
         with contextlib.suppress(ImportError):
             importlib.import_module(module)
@@ -176,6 +229,25 @@ def fill_function(function: types.FunctionType, state: _FunctionState) -> None:
                 f"{function.__qualname__} uses the global {name!r}, which this process lacks and which could "
                 f"not be sent ({reason}). Define it at the top level, or wrap it in torchshare.Local(factory)"
             )
+
+
+def _reduce_method(method: Any) -> Reduced:
+    """By name, unless that finds another function: a private method, one from super(), or a patched one."""
+    owner, name = method.__self__, getattr(method.__func__, "__name__", "")
+    if getattr(owner, name, None) == method and name not in getattr(owner, "__dict__", ()):
+        return getattr, (owner, name)
+    return make_method, (method.__func__, owner)
+
+
+def make_method(function: Any, owner: object) -> types.MethodType:
+    return types.MethodType(function, owner)
+
+
+def _reduce_weak_reference(known: dict[int, Any], reference: weakref.ref[Any]) -> Reduced:
+    # Anything else would have no owner in the receiver, and be gone at once.
+    if id(reference()) not in known or reference.__callback__ is not None:
+        raise TypeError("cannot pickle a weak reference to an object that is not in the message")
+    return weakref.ref, (reference(),)
 
 
 def _reduce_cell(cell: types.CellType) -> Reduced:

@@ -1,9 +1,9 @@
 """Hooks of tensors and modules.
 
-Torch keeps hooks in OrderedDicts that their owners and handles refer to. In a message such a dict goes
-empty, and its hooks follow in a trailer after the message's object. By then every object of the message
-is known, so a hook that closes over one of them gets the receiver's. Each hook is a pickle of its own
-within the trailer, so one that cannot be loaded does not take the message with it.
+Torch keeps hooks in OrderedDicts that their owners and handles refer to. In a message such a dict holds
+a slot for each hook, and the hooks follow in a trailer after the message's object. By then every object of
+the message is known, so a hook that closes over one of them gets the receiver's. Each hook is a pickle of
+its own within the trailer, so one that cannot be loaded takes neither the message nor other hooks with it.
 """
 
 import functools
@@ -15,13 +15,14 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch._C import DisableTorchFunctionSubclass
 from torch.utils.hooks import RemovableHandle
 
 from .. import _message
 from .._config import options
 from .._message import Message
-from ..errors import TorchShareWarning
-from . import Reduced
+from ..errors import TorchShareError, TorchShareWarning
+from . import Reduced, salvage
 
 REMEDY = (
     "Register it in the receiver instead, and mark it with torch.utils.hooks.unserializable_hook; "
@@ -29,8 +30,6 @@ REMEDY = (
 )
 _TENSOR_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _ARRIVED = "_torchshare_arrived"
-# Later protocols number their memo by position, which a hook that is left out would shift.
-_PROTOCOL = 3
 
 
 class Noted(NamedTuple):
@@ -39,12 +38,38 @@ class Noted(NamedTuple):
     required: bool  # a failure is an error
 
 
+class Slot:
+    """Keeps a hook's place while its message loads, for a `__setstate__` that removes or copies hooks."""
+
+    hook: Any
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not hasattr(self, "hook"):
+            raise TorchShareError(
+                "A hook, or the factory of a Local, was called while its message was still being loaded. "
+                "They arrive last: move the call out of __setstate__, to the first use."
+            )
+        return None if self.hook is None else self.hook(*args, **kwargs)
+
+    def __deepcopy__(self, memo: Any) -> "Slot":
+        return self
+
+
+class Pending(NamedTuple):
+    """A hook that is still to be pickled."""
+
+    noted: Noted
+    key: Any
+    hook: Any
+    slot: Slot
+
+
 class Hooks:
     """The hook tables of one message."""
 
     def __init__(self) -> None:
         self.noted: dict[int, Noted] = {}
-        self.pending: list[tuple[Noted, Any, Any]] = []  # with key and hook, for tables that went empty
+        self.pending: list[Pending] = []
 
 
 def note(table: Any, owner: str, message: Message, *, required: bool = False) -> None:
@@ -63,8 +88,10 @@ def _reduce_table(table: OrderedDict[Any, Any]) -> Any:
     if not noted:
         return table.__reduce__()
     items = list(table.items())
-    hooks.pending += [(noted, key, hook) for key, hook in items if noted.required or travels(hook)]
-    return make_table, (max((key for key, _ in items if type(key) is int), default=-1),)
+    pending = [Pending(noted, key, hook, Slot()) for key, hook in items if noted.required or travels(hook)]
+    hooks.pending += pending
+    last_id = max((key for key, _ in items if type(key) is int), default=-1)
+    return make_table, (last_id,), None, None, ((entry.key, entry.slot) for entry in pending)
 
 
 def make_table(last_id: int) -> OrderedDict[Any, Any]:
@@ -83,8 +110,8 @@ def travels(hook: Any) -> bool:
 
 def _layers(hook: Any) -> Iterator[Any]:
     yield hook
-    while isinstance(hook, functools.partial):
-        hook = hook.func
+    while isinstance(hook, functools.partial | Slot):
+        hook = hook.func if isinstance(hook, functools.partial) else getattr(hook, "hook", None)
         yield hook
 
 
@@ -108,7 +135,7 @@ def of_tensor(tensor: Tensor, message: Message) -> dict[str, Any] | None:
     if not tables or not tensor.is_leaf:
         return None
     owner = (
-        f"a {type(tensor).__name__} of shape {tuple(tensor.size())}" if not tensor.is_nested else "a tensor"
+        "a nested tensor" if tensor.is_nested else f"a {type(tensor).__name__} of shape {[*tensor.size()]}"
     )
     if message.table is None:
         if any(travels(hook) for table in tables.values() for hook in table.values()):
@@ -118,6 +145,24 @@ def of_tensor(tensor: Tensor, message: Message) -> dict[str, Any] | None:
     for table in tables.values():
         note(table, owner, message)
     return tables
+
+
+def added_to(reduced: Any, tensor: Tensor, message: Message) -> Any:
+    """What a subclass has reduced itself to, with the hooks that it knows nothing of."""
+    with DisableTorchFunctionSubclass():
+        tables = of_tensor(tensor, message)
+    if tables is None or isinstance(reduced, str):
+        return reduced
+    make, arguments, state, items, entries, setter = (*reduced, None, None, None, None)[:6]
+    return make, arguments, (state, tables, setter), items, entries, set_with_own_state
+
+
+def set_with_own_state(tensor: Tensor, state: tuple[Any, Any, Any]) -> None:
+    own, tables, setter = state
+    if own is not None:
+        (setter or type(tensor).__setstate__)(tensor, own)
+    with DisableTorchFunctionSubclass():
+        set_on_tensor(tensor, tables)
 
 
 def set_on_tensor(tensor: Tensor, tables: dict[str, Any] | None) -> None:
@@ -148,20 +193,19 @@ def trailer(message: Message, known: dict[int, Any]) -> "Trailer":
     from .code import ValuePickler
 
     buffer = io.BytesIO()
-    pickler = ValuePickler(buffer, _PROTOCOL, known)
+    pickler = ValuePickler(buffer, pickle.DEFAULT_PROTOCOL, known)
     outer_table, message.table = message.table, pickler.dispatch_table
     message.table[OrderedDict] = _reduce_table
     pieces = []
     try:
-        for noted, key, hook in message.hooks.pending:  # grows if a hook holds another tensor with hooks
+        for noted, key, hook, slot in message.hooks.pending:  # grows if a hook holds a tensor with hooks
             what = f"The hook {name_of(hook)} on {noted.owner}"
             error = None if noted.required else pickler.failure_of(hook)
             if error is not None:
                 _message.leave_out(what, error, REMEDY)
-                continue
-            start = buffer.tell()
-            pickler.dump((noted.table, key, hook))
-            pieces.append((None if noted.required else what, start))
+            pickler.dump((noted.table, key, slot))
+            pickler.dump(hook if error is None else None)
+            pieces.append(None if noted.required else what)
     finally:
         message.table = outer_table
         message.hooks.pending = []
@@ -169,32 +213,34 @@ def trailer(message: Message, known: dict[int, Any]) -> "Trailer":
 
 
 class Trailer(NamedTuple):
-    data: bytes
-    pieces: list[tuple[str | None, int]]  # what each is, unless it is required, and where it starts
+    data: bytes  # for each hook two pickles: its place, and itself
+    pieces: list[str | None]  # what each hook is, unless it is required
     borrowed: list[Any]  # the message's objects that they refer to
 
     def __reduce__(self) -> Reduced:
         return load_trailer, tuple(self)
 
 
-def load_trailer(data: bytes, pieces: list[tuple[str | None, int]], borrowed: list[Any]) -> None:
-    file = io.BytesIO(data)
-    # The Python unpickler, because its memo can be changed between loads.
-    unpickler: Any = pickle._Unpickler(file)
-    unpickler.persistent_load = borrowed.__getitem__
-    memo = unpickler.memo
-    for what, start in pieces:
-        file.seek(start)
-        complete = len(memo)
-        try:
-            table, key, hook = unpickler.load()
-        except Exception as error:
+def load_trailer(data: bytes, pieces: list[str | None], borrowed: list[Any]) -> None:
+    loader = salvage.Loader(data, borrowed)
+    loaded = [(what, loader.load(), loader.load()) for what in pieces]
+    for what, place, hook in loaded:
+        if (error := loader.failure_in([hook])) is not None:
             if what is None:
-                raise
-            while len(memo) > complete:  # no later hook may be given a half-built object
-                memo.popitem()
+                raise error
             _message.leave_out(what, error, "Make what it needs importable in the receiver.")
-            continue
+            hook = None
+        if loader.failure_in([place]) is None:
+            _fill(*place, hook)
+
+
+def _fill(table: OrderedDict[Any, Any], key: Any, slot: Slot, hook: Any) -> None:
+    slot.hook = hook
+    if table.get(key) is not slot:
+        return
+    if hook is None:
+        del table[key]
+    else:
         table[key] = hook
         getattr(table, _ARRIVED, set()).add(key)
 

@@ -6,9 +6,10 @@ import threading
 
 import torch
 from torch.nn import Module, Parameter
+from torch.nn.parameter import UninitializedTensorMixin
 from torch.utils.hooks import RemovableHandle
 
-from . import Reducer, hooks, live, local, module, quantized, storage, tensor
+from . import Reducer, hooks, live, local, module, quantized, storage, tensor, uninitialized
 from .table import Table
 
 # These are registered with ForkingPickler, in the place of torch's own.
@@ -21,6 +22,7 @@ EXACT: dict[type, Reducer] = {
 
 # These serve every subclass for which the user has registered nothing.
 _BASES: dict[type, Reducer] = {
+    UninitializedTensorMixin: uninitialized.reduce_uninitialized,
     torch.Tensor: tensor.reduce_tensor,
     Module: module.reduce_module,
     RemovableHandle: hooks.reduce_handle,

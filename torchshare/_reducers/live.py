@@ -1,5 +1,7 @@
 """Live objects that arrive as their local twins: the standard streams, and thread-local data."""
 
+import copyreg
+import gc
 import io
 import operator
 import sys
@@ -9,6 +11,11 @@ from typing import Any
 
 from .. import _message
 from . import Reduced
+
+# The threads that pickle, and unpickle, on behalf of others.
+_WRITERS = ("QueueFeederThread", "(_handle_tasks)")
+_READERS = ("(_handle_results)", "_ExecutorManagerThread", "(_pin_memory_loop)")
+_SEED = "_torchshare_seed"
 
 
 def reduce_stream(stream: Any) -> Any:
@@ -25,18 +32,21 @@ def make_stream(name: str) -> Any:
 
 def reduce_thread_local(local: Any) -> Any:
     message = _message.current()
-    if reduces_itself(type(local)):
+    cls = type(local).__base__ if _SEED in vars(type(local)) else type(local)
+    if reduces_itself(cls):
         return local.__reduce_ex__(message.table.protocol)
     values = (message.thread_values or {}).get(id(local))
     if values is None:
         values = dict(local.__dict__)
-        if not message.dry and _on_helper_thread():
+        if not message.dry and _thread_is(_WRITERS):
             _message.leave_out(
                 "The content of a threading.local",
                 "it was out of sight when the message was queued, and another thread pickles it",
                 "Keep it in a plain attribute, list or dict, or send it through a Pipe or SimpleQueue.",
             )
-    return make_thread_local, (type(local),), (values,), None, None, fill_thread_local
+    names = copyreg._slotnames(cls)  # type: ignore[attr-defined]
+    slots = {name: getattr(local, name) for name in names if hasattr(local, name)}
+    return make_thread_local, (cls, *_arguments_of(local)), (values, slots), None, None, fill_thread_local
 
 
 def reduces_itself(cls: Any) -> bool:
@@ -46,17 +56,43 @@ def reduces_itself(cls: Any) -> bool:
     )
 
 
-def _on_helper_thread() -> bool:
-    name = threading.current_thread().name
-    return name == "QueueFeederThread" or name.endswith("(_handle_tasks)")
+def _arguments_of(local: threading.local) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """What the `__init__` of a subclass is given in each new thread. Only the garbage collector is told."""
+    held = gc.get_referents(local)
+    for before, arguments, named in zip(held, held[1:], held[2:], strict=False):
+        if before is type(local) and type(arguments) is tuple:
+            return arguments, named if type(named) is dict and all(type(k) is str for k in named) else {}
+    return (), {}
 
 
-def make_thread_local(cls: type[threading.local]) -> threading.local:
-    return cls.__new__(cls)
+def _thread_is(kinds: tuple[str, ...]) -> bool:
+    thread = threading.current_thread()
+    return thread.name.endswith(kinds) or type(thread).__name__ in kinds
 
 
-def fill_thread_local(local: threading.local, state: tuple[dict[str, Any]]) -> None:
-    local.__dict__.update(state[0])
+def make_thread_local(cls: Any, arguments: tuple[Any, ...], named: dict[str, Any]) -> threading.local:
+    if _thread_is(_READERS):
+        cls = _seeding(cls)
+    return cls.__new__(cls, *arguments, **named)
+
+
+def _seeding(base: Any) -> type:
+    """A subclass that starts every thread with the values that arrived, since any may be the receiver."""
+    seed: dict[str, Any] = {}
+
+    def __init__(self: Any, *arguments: Any, **named: Any) -> None:
+        base.__init__(self, *arguments, **named)
+        self.__dict__.update(seed)
+
+    return type(base.__name__, (base,), {"__init__": __init__, "__module__": base.__module__, _SEED: seed})
+
+
+def fill_thread_local(local: threading.local, state: tuple[dict[str, Any], dict[str, Any]]) -> None:
+    values, slots = state
+    local.__dict__.update(values)
+    vars(type(local)).get(_SEED, {}).update(values)
+    for name, value in slots.items():
+        setattr(local, name, value)
 
 
 class WithThreadValues:

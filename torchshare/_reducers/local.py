@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import pickle
 import threading
 import weakref
 from collections import OrderedDict
@@ -79,13 +80,13 @@ def make_local(identity: bytes, recipe: OrderedDict[str, Any]) -> Local[Any]:
         if local is None:
             local = Local.__new__(Local)
             local._set_up(identity, recipe, arrived=True)
+        elif isinstance(local._recipe["factory"], hooks.Slot):  # an earlier message has failed to load
+            local._recipe = recipe
         return local
 
 
 def load_local(identity: bytes, recipe: bytes) -> Local[Any]:
     """Files name this function, so it keeps its name and its arguments."""
-    import pickle
-
     return make_local(identity, pickle.loads(recipe))
 
 

@@ -1,17 +1,20 @@
-"""Modules. They pickle as they always do; this adds their hooks, and what reparametrizing does to them."""
+"""Modules. They pickle as they always do; this adds their hooks, and what torch's own pickling loses."""
 
 import sys
 from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
-from torch.nn import Module
+from torch.jit import ScriptModule
+from torch.nn import Module, RNNBase
 from torch.nn.utils import parametrize
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from .. import _message
 from .._config import options
+from .._message import Message
+from ..errors import TorchShareError
 from . import Reduced, hooks
 
 _HOOK_TABLES = (
@@ -24,28 +27,55 @@ _HOOK_TABLES = (
     "_load_state_dict_pre_hooks",
     "_load_state_dict_post_hooks",
 )
+_HOOK_OPTIONS = (
+    "_forward_pre_hooks_with_kwargs",
+    "_forward_hooks_with_kwargs",
+    "_forward_hooks_always_called",
+    "_is_full_backward_hook",
+)
+_QUANTIZED_CONV = "torch.ao.nn.quantized.modules.conv"
+_GRAPH_MODULES = ("torch.fx.graph_module", "torch.fx._lazy_graph_module")
 
 
 def reduce_module(module: Module) -> Any:
-    message = _message.current()
+    message, cls = _message.current(), type(module)
+    _note_hooks(module, message)
+    if is_parametrized(cls):
+        return _reduce_parametrized(module)
+    if cls.__reduce_ex__ is object.__reduce_ex__:
+        if _home_of(cls.__reduce__) in _GRAPH_MODULES:
+            return _reduce_graph_module(module)
+        if cls.__reduce__ is object.__reduce__:
+            if _home_of(cls.__getstate__) == _QUANTIZED_CONV:
+                return _reduce_quantized_conv(module)
+            if cls.__getstate__ is Module.__getstate__ and isinstance(module, ScriptModule):
+                raise TorchShareError(
+                    "A ScriptModule keeps its state inside TorchScript, which cannot be pickled. Send the "
+                    "eager module and script it there, or use torchshare.Local(lambda: torch.jit.load(path))."
+                )
+    return module.__reduce_ex__(message.table.protocol)
+
+
+def _home_of(method: object) -> str | None:
+    return getattr(method, "__module__", None)
+
+
+def _note_hooks(module: Module, message: Message) -> None:
     state = vars(module)
     for name in _HOOK_TABLES if options.hooks else ():
         if state.get(name):
             hooks.note(state[name], f"a {type(module).__name__} module", message)
-    for name in _recomputed(module):
+    for name in _recomputed(module) if state.get("_forward_pre_hooks") else ():
         if isinstance(tensor := state.get(name), Tensor) and not tensor.is_leaf:
             if not isinstance(message.detached, set):
                 message.detached = set()
             message.detached.add(id(tensor))
-    if is_parametrized(type(module)):
-        return _reduce_parametrized(module)
-    return module.__reduce_ex__(message.table.protocol)
 
 
 def _recomputed(module: Module) -> Iterator[str]:
     """The attributes that a hook computes anew before each forward. The user cannot detach those."""
-    for hook in vars(module).get("_forward_pre_hooks", {}).values():
-        prune = sys.modules.get("torch.nn.utils.prune")
+    prune = sys.modules.get("torch.nn.utils.prune")
+    for hook in module._forward_pre_hooks.values():
         if isinstance(hook, WeightNorm | SpectralNorm):
             yield hook.name
         elif prune is not None and isinstance(hook, prune.BasePruningMethod):
@@ -54,18 +84,47 @@ def _recomputed(module: Module) -> Iterator[str]:
 
 def is_parametrized(cls: type) -> bool:
     """Whether this is the class that `register_parametrization` makes for one module."""
-    return getattr(vars(cls).get("__getstate__"), "__module__", None) == parametrize.__name__
+    return _home_of(vars(cls).get("__getstate__")) == parametrize.__name__
 
 
 def _reduce_parametrized(module: Module) -> Reduced:
     (original,) = type(module).__bases__
     names = [name for name, value in vars(type(module)).items() if isinstance(value, property)]
-    return make_parametrized, (original, names), original.__getstate__(module)  # type: ignore[call-arg]
+    state: Any = original.__getstate__(module)  # type: ignore[call-arg]
+    if isinstance(module, RNNBase):  # it caches its weights, and renews the cache in each forward
+        cached = zip(module._flat_weights_names, state["_flat_weights"], strict=True)
+        state["_flat_weights"] = [weight.detach() if name in names else weight for name, weight in cached]
+    return make_parametrized, (original, names), state
 
 
 def make_parametrized(original: type[Module], names: list[str]) -> Module:
-    module = original.__new__(original)
+    module = make_bare(original)
     parametrize._inject_new_class(module)
     for name in names:
         parametrize._inject_property(module, name)
     return module
+
+
+def make_bare(cls: type[Module]) -> Module:
+    return cls.__new__(cls)
+
+
+def _reduce_quantized_conv(module: Module) -> Reduced:
+    """Its own state lacks all that makes it a Module, so that it could not even be called."""
+    rest = {name: value for name, value in vars(module).items() if name != "_packed_params"}
+    return make_bare, (type(module),), (rest, module.__getstate__()), None, None, fill_quantized_conv
+
+
+def fill_quantized_conv(module: Module, state: tuple[dict[str, Any], Any]) -> None:
+    vars(module).update(state[0])
+    module.__setstate__(state[1])
+
+
+def _reduce_graph_module(module: Module) -> Reduced:
+    """Torch.fx builds a new module from the state, and gives that one empty hook tables."""
+    tables = {name: vars(module)[name] for name in (*_HOOK_TABLES, *_HOOK_OPTIONS)}
+    return *module.__reduce__(), tables, None, None, fill_graph_module
+
+
+def fill_graph_module(module: Module, tables: dict[str, Any]) -> None:
+    vars(module).update(tables)

@@ -9,6 +9,8 @@ from .dense import View, describe, make_dense
 
 
 def reduce_nested(tensor: Tensor, message: Message) -> Reduced:
+    if tensor.dim() == 1 and tensor.size(0) == 0:  # it has no table of sizes
+        return make_empty_nested, (tensor.dtype, tensor.device)
     tensor = tensor.detach()
     # The offsets count from the start of the storage, also for a view, so all of it is the buffer.
     whole = torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(tensor.untyped_storage())
@@ -26,3 +28,7 @@ def make_nested(buffer: View, *parts: tuple[list[int], tuple[int, ...]]) -> Tens
         torch.tensor(values, dtype=torch.int64, device="cpu").reshape(shape) for values, shape in parts
     )
     return torch._nested_view_from_buffer(make_dense(*buffer), sizes, strides, offsets).detach()
+
+
+def make_empty_nested(dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.nested.nested_tensor([], dtype=dtype, device=device)

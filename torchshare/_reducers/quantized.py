@@ -12,7 +12,11 @@ _PER_CHANNEL = (torch.per_channel_affine, torch.per_channel_affine_float_qparams
 
 
 def reduce_quantized(tensor: Tensor) -> Reduced:
-    scheme = tensor.qscheme()
+    view = tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
+    try:
+        scheme = tensor.qscheme()
+    except RuntimeError:  # torch.empty() gives a quantized dtype no parameters
+        return make_unscaled, (tensor.untyped_storage(), tensor.dtype, view)
     parameters: tuple[Any, ...]
     if scheme == torch.per_tensor_affine:
         parameters = scheme, tensor.q_scale(), tensor.q_zero_point()
@@ -21,13 +25,16 @@ def reduce_quantized(tensor: Tensor) -> Reduced:
         parameters = scheme, scales, zero_points, tensor.q_per_channel_axis()
     else:
         raise TorchShareError(f"A tensor quantized by {scheme} cannot be sent. Send tensor.dequantize().")
-    view = tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
     return make_quantized, (tensor.untyped_storage(), tensor.dtype, view, parameters)
 
 
 def make_quantized(storage: UntypedStorage, dtype: torch.dtype, view: Any, parameters: Any) -> Tensor:
     typed = torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
     return torch._utils._rebuild_qtensor(typed, *view, parameters, False, None)  # type: ignore[call-arg]
+
+
+def make_unscaled(storage: UntypedStorage, dtype: torch.dtype, view: Any) -> Tensor:
+    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, *view)
 
 
 def reduce_scheme(scheme: torch.qscheme) -> Reduced:

@@ -6,17 +6,17 @@ import torch
 from torch import Tensor
 from torch._C import DisableTorchFunctionSubclass, _dispatch_keys
 from torch.autograd import forward_ad
-from torch.nn.parameter import Parameter, UninitializedBuffer
+from torch.nn.parameter import Parameter, UninitializedTensorMixin
 
 from .. import _message, _sparse_step
 from .._heap import storages
 from .._message import Message
 from ..errors import TorchShareError
-from . import Reduced, attributes, hooks, nested, quantized, sparse
+from . import Reduced, attributes, hooks, nested, quantized, sparse, wrapper
 from . import storage as _storage
 from .dense import describe, make_dense
 
-_STOCK_REDUCE_EX = (Tensor.__reduce_ex__, Parameter.__reduce_ex__, UninitializedBuffer.__reduce_ex__)
+_STOCK_REDUCE_EX = (Tensor.__reduce_ex__, Parameter.__reduce_ex__, UninitializedTensorMixin.__reduce_ex__)
 
 
 def _keys_of_plain_tensors() -> frozenset[int]:
@@ -56,7 +56,7 @@ def reduce_tensor(tensor: Tensor) -> Any:
             refuse_non_leaf(tensor)
         if not reduces_itself(type(tensor)):
             return _reduce_whole(tensor, message, tensor.requires_grad and not detached)
-    return tensor.__reduce_ex__(getattr(message.table, "protocol", 4))
+    return hooks.added_to(tensor.__reduce_ex__(getattr(message.table, "protocol", 4)), tensor, message)
 
 
 def refuse_non_leaf(tensor: Tensor) -> None:
@@ -73,31 +73,13 @@ def reduces_itself(cls: type[Tensor]) -> bool:
 
 
 def _reduce_whole(tensor: Tensor, message: Message, requires_grad: bool) -> Reduced:
-    wrapper = _is_wrapper(tensor)
-    make, arguments = _reduce_wrapper(tensor) if wrapper else _reduce_memory(tensor, message)
+    wraps = wrapper.is_wrapper(tensor)
+    make, arguments = wrapper.reduce_wrapper(tensor) if wraps else _reduce_memory(tensor, message)
     if not message.dry:
         watch_if_trained(tensor)
-    state = attributes.state_of(tensor, message, essential=wrapper), hooks.of_tensor(tensor, message)
+    state = attributes.state_of(tensor, message, essential=wraps), hooks.of_tensor(tensor, message)
     identity = type(tensor), requires_grad, tensor.is_conj(), tensor.is_neg()
     return make_tensor, (make, arguments, *identity), state, None, None, set_state
-
-
-def _is_wrapper(tensor: Tensor) -> bool:
-    """Whether this is a subclass whose data is in its attributes, not in a storage of its own."""
-    if type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__:
-        return False
-    if isinstance(tensor, torch._subclasses.FakeTensor):
-        raise TorchShareError("A FakeTensor exists only while torch traces a program. Send a real tensor.")
-    try:
-        return tensor.untyped_storage().data_ptr() == 0
-    except (RuntimeError, NotImplementedError):
-        return True
-
-
-def _reduce_wrapper(tensor: Tensor) -> Reduced:
-    view = tuple(tensor.shape), tensor.stride(), tensor.storage_offset()
-    kind = tensor.layout, tensor.device, False
-    return torch._utils._rebuild_wrapper_subclass, (type(tensor), tensor.dtype, *view, *kind)
 
 
 def _reduce_memory(tensor: Tensor, message: Message) -> Reduced:
@@ -169,7 +151,7 @@ def share_ahead(tensor: Tensor, refuse: bool) -> None:
     with DisableTorchFunctionSubclass():
         if refuse:
             refuse_non_leaf(tensor)
-        if not tensor.is_cpu or reduces_itself(type(tensor)) or _is_wrapper(tensor):
+        if not tensor.is_cpu or reduces_itself(type(tensor)) or wrapper.is_wrapper(tensor):
             return
         _refuse_by_name(tensor)
         for part in sparse.buffers(tensor) if tensor.layout in sparse.LAYOUTS else (tensor,):

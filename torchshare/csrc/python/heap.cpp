@@ -301,11 +301,6 @@ PyObject* origin(PyObject*, PyObject* bytes) {
 }
 
 template <class Function>
-PyMethodDef method(const char* name, Function function, int flags) {
-  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function)), flags, nullptr};
-}
-
-template <class Function>
 PyType_Slot slot(int id, Function function) {
   return {id, reinterpret_cast<void*>(function)};
 }

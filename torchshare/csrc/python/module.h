@@ -12,6 +12,11 @@ int add_heap(PyObject* module);
 int add_pipe(PyObject* module);
 int add_scan(PyObject* module);
 
+template <class Function>
+PyMethodDef method(const char* name, Function function, int flags) {
+  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function)), flags, nullptr};
+}
+
 // Sets the exception `torchshare.errors.<kind>`, and returns null for the caller to return.
 PyObject* raise(const char* kind, const char* text);
 

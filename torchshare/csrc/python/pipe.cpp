@@ -8,6 +8,8 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
+#include <cerrno>
+
 namespace torchshare::python {
 namespace {
 
@@ -50,10 +52,7 @@ PyObject* write_now(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
   return PyBool_FromLong(written);
 }
 
-PyMethodDef functions[] = {
-    {"write_now", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(write_now)), METH_FASTCALL, nullptr},
-    {},
-};
+PyMethodDef functions[] = {method("write_now", write_now, METH_FASTCALL), {}};
 
 }  // namespace
 

@@ -140,10 +140,7 @@ PyObject* scan(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
   return Scan(arguments[1], budget).run(arguments[0]);
 }
 
-PyMethodDef functions[] = {
-    {"scan", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(scan)), METH_FASTCALL, nullptr},
-    {},
-};
+PyMethodDef functions[] = {method("scan", scan, METH_FASTCALL), {}};
 
 }  // namespace
 
