@@ -142,6 +142,7 @@ class _Walk:
         self.message, self.optional, self.steps = message, optional, steps
         message.table = Table()
         self.seen: dict[int, Any] = {}  # keeps them alive, so that no id comes twice
+        self.failed: dict[int, Any] = {}
         self.hooks: list[tuple[Place, Any]] = []
 
     def findings(self, root: object) -> Iterator[Any]:
@@ -151,7 +152,7 @@ class _Walk:
         while (stack or later) and self.steps > 0:
             place = (stack or later).pop()
             obj = place.obj
-            if id(obj) in self.seen:
+            if id(obj) in self.seen or id(obj) in self.failed:
                 continue
             self.seen[id(obj)] = obj
             self.steps -= 1
@@ -159,6 +160,7 @@ class _Walk:
                 with _message.during(self.message):
                     steps = self._children(obj, by_value=place.by_value)
             except Exception as error:
+                self.failed[id(obj)] = self.seen.pop(id(obj), obj)
                 yield place, error.with_traceback(None)
                 continue
             stack += [place.child(v, step) for step, v in reversed(steps) if type(v) not in _ATOMS]

@@ -26,6 +26,7 @@ from torch.optim.optimizer import (
 from torch.utils.hooks import RemovableHandle
 
 from ._config import options
+from ._layouts import buffers, values_of
 from .errors import TorchShareError, TorchShareWarning
 
 # An attribute of the Parameter, so that it travels with it.
@@ -86,12 +87,6 @@ def unwatch_all() -> None:
     while _hooks:
         _hooks.popitem()[1].remove()
     _homes.clear()
-
-
-def values_of(tensor: torch.Tensor) -> torch.Tensor:
-    """The dense tensor that holds the values of a tensor of any layout."""
-    data = tensor.detach()
-    return data if data.layout == torch.strided else data._values() if data.is_sparse else data.values()
 
 
 def exact_addends(before: torch.Tensor, after: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -220,13 +215,7 @@ def _leaves_pattern(tensor: torch.Tensor) -> bool:
 
 
 def _same_compressed_pattern(a: torch.Tensor, b: torch.Tensor) -> bool:
-    if a.layout != b.layout:
-        return False
-    if a.layout in (torch.sparse_csr, torch.sparse_bsr):
-        return torch.equal(a.crow_indices(), b.crow_indices()) and torch.equal(
-            a.col_indices(), b.col_indices()
-        )
-    return torch.equal(a.ccol_indices(), b.ccol_indices()) and torch.equal(a.row_indices(), b.row_indices())
+    return a.layout == b.layout and all(map(torch.equal, buffers(a)[:-1], buffers(b)[:-1]))
 
 
 def _bind(tensor: torch.Tensor, home: _Home, values: torch.Tensor) -> None:

@@ -16,9 +16,9 @@ def test_import_does_not_load_the_driver(simulator):
 import torch
 before = {LOADED}
 import torchshare, torchshare.cuda, torchshare._reducers.cuda
-assert not torchshare.cuda._started() and {LOADED} == before
+assert not torchshare.cuda._driver.started() and {LOADED} == before
 torchshare.cuda._driver.devices()
-assert torchshare.cuda._started() and {LOADED}
+assert torchshare.cuda._driver.started() and {LOADED}
 """
     result = python("-c", script, simulator=simulator)
     assert (result.returncode, result.stderr) == (0, "")
@@ -30,7 +30,7 @@ import sys
 sys.modules["torchshare._native"] = None
 import torch, torchshare.cuda as cuda, torchshare._reducers.cuda
 torch.version.cuda = "13.0"
-assert not cuda.is_available() and not cuda._supports(0) and not cuda._started()
+assert not cuda.is_available() and not cuda._supports(0) and not cuda._driver.started()
 cuda.empty(1)
 """
     assert "CUDA is unavailable: the C++ extension is missing" in python("-c", script).stderr
@@ -55,7 +55,7 @@ def test_with_a_cpu_build_of_torch():
 def test_with_a_driver_and_no_gpu():
     torch.version.cuda = "13.0"
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    assert not cuda.is_available() and not cuda._started()
+    assert not cuda.is_available() and not cuda._driver.started()
     with pytest.raises(TorchShareError, match="CUDA is unavailable: cuInit failed with CUDA_ERROR_NO_DEVICE"):
         cuda.empty(3)
 

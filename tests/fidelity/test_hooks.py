@@ -350,7 +350,7 @@ def test_a_hook_that_fails_to_load_leaves_no_ticket(peer):
 def test_strict_mode_refuses_an_unpicklable_hook(peer, configure):
     configure(strict=True)
     lock = threading.Lock()
-    with pytest.raises(TorchShareError, match="hook .*lambda.*strict mode"):
+    with pytest.raises(TorchShareError, match=r"hook .*lambda.*strict mode"):
         peer.call(gradient, hooked(lambda grad: lock))
     assert peer.call(gradient, hooked(double)) == 2
 
@@ -358,13 +358,13 @@ def test_strict_mode_refuses_an_unpicklable_hook(peer, configure):
 def test_strict_mode_refuses_a_hook_that_fails_to_load(configure):
     configure(strict=True)
     bad = Unloadable()
-    with Peer("fork") as strict, pytest.raises(TorchShareError, match="strict mode.*not in this process"):
+    with Peer("fork") as strict, pytest.raises(TorchShareError, match=r"strict mode.*not in this process"):
         strict.call(gradient, hooked(lambda grad: bad))
 
 
 def test_a_lambda_elsewhere_fails_as_before(peer):
     hook = lambda grad: grad  # noqa: E731
-    with pytest.raises(Exception, match="Can't (pickle|get) local object"):
+    with pytest.raises(Exception, match=r"Can't (pickle|get) local object"):
         peer.call(gradient, hooked(hook), hook)
 
 

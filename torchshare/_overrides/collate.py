@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._reducers import sparse
+from .._layouts import BY_ROW, SPARSE, buffers
 from ..errors import TorchShareError
 
 Collate = Callable[..., Any]
@@ -18,7 +18,7 @@ Collate = Callable[..., Any]
 
 def collate_tensors(stock: Collate) -> Collate:
     def collate_tensor_fn(batch: Sequence[Tensor], **options: Any) -> Any:
-        return stack(batch) if batch[0].layout in sparse.LAYOUTS else stock(batch, **options)
+        return stack(batch) if batch[0].layout in SPARSE else stock(batch, **options)
 
     return collate_tensor_fn
 
@@ -29,7 +29,7 @@ def in_map(stock: dict[Any, Collate]) -> dict[Any, Collate]:
 
 def stack(samples: Sequence[Tensor]) -> Tensor:
     for number, sample in enumerate(samples):
-        if getattr(sample, "layout", None) not in sparse.LAYOUTS:
+        if getattr(sample, "layout", None) not in SPARSE:
             raise TorchShareError(
                 f"Sample {number} of this batch is not sparse, but sample 0 is. Call to_sparse() on it."
             )
@@ -73,7 +73,7 @@ def _entries(sample: Tensor) -> tuple[Tensor, Tensor]:
             sample = sample.coalesce()
             return sample.indices(), sample.values()
         return sample._indices(), sample._values()
-    compressed, plain, _ = sparse.buffers(sample)
+    compressed, plain, _ = buffers(sample)
     return _expand(sample.layout, compressed.long(), plain.long(), sample.values())
 
 
@@ -81,7 +81,7 @@ def _expand(layout: torch.layout, compressed: Tensor, plain: Tensor, values: Ten
     if compressed.dim() > 1:
         return _join([_expand(layout, *parts) for parts in zip(compressed, plain, values, strict=True)])
     major = torch.repeat_interleave(compressed.diff())
-    by_row = layout in (torch.sparse_csr, torch.sparse_bsr)
+    by_row = layout in BY_ROW
     rows, columns = (major, plain) if by_row else (plain, major)
     if layout in (torch.sparse_bsr, torch.sparse_bsc):
         height, width = values.shape[1:3]

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn import Module
 
-from .._reducers import sparse
+from .._layouts import SPARSE, buffers
 from ..errors import TorchShareError
 
 Method = Callable[..., Any]
@@ -18,7 +18,7 @@ Method = Callable[..., Any]
 def refuse_sparse_parameters(stock: Method) -> Method:
     def _build_params_for_reducer(self: Any) -> Any:
         for name, parameter in self.module.named_parameters():
-            trained = parameter.requires_grad and parameter.layout in sparse.LAYOUTS
+            trained = parameter.requires_grad and parameter.layout in SPARSE
             if trained and not self.parameters_to_ignore & {name, f".{name}"}:
                 raise TorchShareError(
                     f"DistributedDataParallel cannot average the gradient of the sparse Parameter {name!r}. "
@@ -43,7 +43,7 @@ def sync_states(stock: Method) -> Method:
     ) -> None:
         ignored = params_and_buffers_to_ignore
         states = [*module.named_parameters(), *(module.named_buffers() if broadcast_buffers else ())]
-        found = {name: t for name, t in states if name not in ignored and t.layout in sparse.LAYOUTS}
+        found = {name: t for name, t in states if name not in ignored and t.layout in SPARSE}
         ignored = {*ignored, *found} if found else ignored
         stock(module, process_group, broadcast_bucket_size, src, ignored, broadcast_buffers)
         _broadcast(list(found.values()), module, process_group, broadcast_bucket_size, src)
@@ -55,8 +55,8 @@ def broadcast(stock: Method) -> Method:
     def _distributed_broadcast_coalesced(
         self: Any, tensors: list[Tensor], buffer_size: int, authoritative_rank: int = 0
     ) -> None:
-        found = [tensor for tensor in tensors if tensor.layout in sparse.LAYOUTS]
-        dense = [tensor for tensor in tensors if tensor.layout not in sparse.LAYOUTS]
+        found = [tensor for tensor in tensors if tensor.layout in SPARSE]
+        dense = [tensor for tensor in tensors if tensor.layout not in SPARSE]
         if dense or not found:
             stock(self, dense, buffer_size, authoritative_rank)
         _broadcast(found, self.module, self.process_group, buffer_size, authoritative_rank)
@@ -71,11 +71,11 @@ def _broadcast(tensors: list[Tensor], module: Module, group: Any, bucket_size: i
     for tensor, (entries, coalesced) in zip(tensors, _agree(tensors, module, group, source), strict=True):
         if tensor._nnz() != entries:
             tensor = _replace(module, tensor, _resized(tensor, entries))
-        elif any(map(_overlaps, sparse.buffers(tensor))):  # expanded values cannot be written
+        elif any(map(_overlaps, buffers(tensor))):  # expanded values cannot be written
             tensor = _replace(module, tensor, tensor.detach().clone())
         if tensor.is_sparse:
             tensor._coalesced_(bool(coalesced))
-        parts += [buffer.data for buffer in sparse.buffers(tensor) if buffer.numel()]
+        parts += [buffer.data for buffer in buffers(tensor) if buffer.numel()]
     if parts:
         dist._broadcast_coalesced(group, parts, bucket_size, source)
 
@@ -102,7 +102,7 @@ def _agree(tensors: list[Tensor], module: Module, group: Any, source: int) -> li
 
 
 def _form(tensor: Tensor) -> str:
-    indices, *_, values = sparse.buffers(tensor)
+    indices, *_, values = buffers(tensor)
     entry = [*values.shape[1 if tensor.is_sparse else indices.dim() :]]
     return f"{[*tensor.shape]}, {tensor.layout}, {indices.dtype} indices, {tensor.dtype} entries of {entry}"
 
@@ -118,11 +118,11 @@ def _resized(tensor: Tensor, entries: int) -> Tensor:
         return buffer.new_zeros(*buffer.shape[:dimension], entries, *buffer.shape[dimension + 1 :])
 
     if tensor.is_sparse:
-        indices, values = sparse.buffers(tensor)
+        indices, values = buffers(tensor)
         return torch.sparse_coo_tensor(
             along(indices, 1), along(values, 0), tensor.shape, check_invariants=False
         )
-    compressed, plain, values = sparse.buffers(tensor)
+    compressed, plain, values = buffers(tensor)
     batch = compressed.dim() - 1
     parts = compressed.clone(), along(plain, batch), along(values, batch)
     return torch.sparse_compressed_tensor(*parts, tensor.shape, layout=tensor.layout, check_invariants=False)

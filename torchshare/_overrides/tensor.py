@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.nn import Module
 from torch.overrides import has_torch_function_unary
 
-from .._reducers import hooks, sparse, wrapper
+from .._layouts import SPARSE, buffers
+from .._reducers import hooks, wrapper
 from .._reducers.tensor import watch_if_trained
 
 Method = Callable[..., Any]
@@ -21,7 +22,7 @@ def _parts(tensor: Tensor) -> Sequence[Tensor]:
         return ()
     if wrapper.is_wrapper(tensor):
         return wrapper.inner_tensors(tensor)
-    return sparse.buffers(tensor) if tensor.layout in sparse.LAYOUTS else ()
+    return buffers(tensor) if tensor.layout in SPARSE else ()
 
 
 def share_memory(stock: Method) -> Method:

@@ -231,10 +231,10 @@ def load_trailer(data: bytes, pieces: list[str | None], borrowed: list[Any]) -> 
             _message.leave_out(what, error, "Make what it needs importable in the receiver.")
             hook = None
         if loader.failure_in([place]) is None:
-            _fill(*place, hook)
+            _fill(*place, hook=hook)
 
 
-def _fill(table: OrderedDict[Any, Any], key: Any, slot: Slot, hook: Any) -> None:
+def _fill(table: OrderedDict[Any, Any], key: Any, slot: Slot, *, hook: Any) -> None:
     slot.hook = hook
     if table.get(key) is not slot:
         return

@@ -6,7 +6,7 @@ import threading
 
 import torch
 from torch.nn import Module, Parameter
-from torch.nn.parameter import UninitializedTensorMixin
+from torch.nn.parameter import UninitializedTensorMixin  # type: ignore[attr-defined]
 from torch.utils.hooks import RemovableHandle
 
 from . import Reducer, hooks, live, local, module, quantized, storage, tensor, uninitialized

@@ -12,9 +12,9 @@ from typing import Any
 from .. import _message
 from . import Reduced
 
-# The threads that pickle, and unpickle, on behalf of others.
-_WRITERS = ("QueueFeederThread", "(_handle_tasks)")
-_READERS = ("(_handle_results)", "_ExecutorManagerThread", "(_pin_memory_loop)")
+# The threads that pickle, and unpickle, on behalf of others, by their function or class.
+_WRITERS = ("_feed", "_handle_tasks")
+_READERS = ("_handle_results", "handle_request", "_ExecutorManagerThread", "_pin_memory_loop")
 _SEED = "_torchshare_seed"
 
 
@@ -67,7 +67,7 @@ def _arguments_of(local: threading.local) -> tuple[tuple[Any, ...], dict[str, An
 
 def _thread_is(kinds: tuple[str, ...]) -> bool:
     thread = threading.current_thread()
-    return thread.name.endswith(kinds) or type(thread).__name__ in kinds
+    return getattr(getattr(thread, "_target", None) or type(thread), "__name__", None) in kinds
 
 
 def make_thread_local(cls: Any, arguments: tuple[Any, ...], named: dict[str, Any]) -> threading.local:

@@ -3,26 +3,13 @@
 import torch
 from torch import Tensor
 
+from .._layouts import COMPRESSED, buffers
 from .._message import Message
 from . import Reduced
 from .dense import View, describe, make_dense
 
-_BY_ROW = (torch.sparse_csr, torch.sparse_bsr)
-_COMPRESSED = {str(layout): layout for layout in (*_BY_ROW, torch.sparse_csc, torch.sparse_bsc)}
+_COMPRESSED = {str(layout): layout for layout in COMPRESSED}
 _NAMES = {layout: name for name, layout in _COMPRESSED.items()}
-LAYOUTS = frozenset({torch.sparse_coo, *_NAMES})
-
-
-def buffers(tensor: Tensor) -> tuple[Tensor, ...]:
-    """The index tensors and then the values, aliasing the tensor's own."""
-    layout = tensor.layout
-    if layout is torch.sparse_coo:
-        return tensor._indices(), tensor._values()
-    if tensor.requires_grad:
-        tensor = tensor.detach()
-    if layout in _BY_ROW:
-        return tensor.crow_indices(), tensor.col_indices(), tensor.values()
-    return tensor.ccol_indices(), tensor.row_indices(), tensor.values()
 
 
 def reduce_sparse(tensor: Tensor, message: Message) -> Reduced:

@@ -6,17 +6,18 @@ import torch
 from torch import Tensor
 from torch._C import DisableTorchFunctionSubclass, _dispatch_keys
 from torch.autograd import forward_ad
-from torch.nn.parameter import Parameter, UninitializedTensorMixin
+from torch.nn.parameter import Parameter
 
 from .. import _message, _sparse_step
 from .._heap import storages
+from .._layouts import SPARSE, buffers
 from .._message import Message
 from ..errors import TorchShareError
 from . import Reduced, attributes, hooks, nested, quantized, sparse, wrapper
 from . import storage as _storage
 from .dense import describe, make_dense
 
-_STOCK_REDUCE_EX = (Tensor.__reduce_ex__, Parameter.__reduce_ex__, UninitializedTensorMixin.__reduce_ex__)
+_STOCK_REDUCE_EX = (Tensor.__reduce_ex__, Parameter.__reduce_ex__, torch.nn.UninitializedBuffer.__reduce_ex__)
 
 
 def _keys_of_plain_tensors() -> frozenset[int]:
@@ -41,7 +42,7 @@ def reduce_plain(message: Message, tensor: Tensor) -> Reduced | None:
         or forward_ad._current_level >= 0
     ):
         return None
-    if tensor.layout in sparse.LAYOUTS:
+    if tensor.layout in SPARSE:
         return None if tensor.is_conj() or tensor.is_neg() else sparse.reduce_sparse(tensor, message)
     return (make_dense, describe(tensor, message)) if _dispatch_keys(tensor).raw_repr() in _PLAIN else None
 
@@ -84,7 +85,7 @@ def _reduce_whole(tensor: Tensor, message: Message, requires_grad: bool) -> Redu
 
 def _reduce_memory(tensor: Tensor, message: Message) -> Reduced:
     _refuse_by_name(tensor)
-    if tensor.layout in sparse.LAYOUTS:
+    if tensor.layout in SPARSE:
         return sparse.reduce_sparse(tensor, message)
     if tensor.is_quantized:
         return quantized.reduce_quantized(tensor)
@@ -154,5 +155,5 @@ def share_ahead(tensor: Tensor, refuse: bool) -> None:
         if not tensor.is_cpu or reduces_itself(type(tensor)) or wrapper.is_wrapper(tensor):
             return
         _refuse_by_name(tensor)
-        for part in sparse.buffers(tensor) if tensor.layout in sparse.LAYOUTS else (tensor,):
+        for part in buffers(tensor):
             _storage.share(part.untyped_storage())

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .._heap.api import stats
-from .._reducers import sparse
+from .._layouts import SPARSE, buffers
 from .._training import Worker, hogwild
 
 _TIMEOUT_S = 120
@@ -39,7 +39,7 @@ def _expect(actual: Tensor, wanted: Tensor) -> None:
 
 
 def _double(tensor: Tensor) -> Tensor:
-    (sparse.buffers(tensor)[-1] if tensor.layout in sparse.LAYOUTS else tensor).mul_(2)
+    buffers(tensor)[-1].mul_(2)
     return tensor + tensor if tensor.layout is torch.strided else tensor.to_dense() * 2
 
 
@@ -54,7 +54,7 @@ def _dense(pool: Pool) -> None:
 
 
 def _sparse(pool: Pool) -> None:
-    for layout in sparse.LAYOUTS:
+    for layout in SPARSE:
         blocks = (2, 2) if layout in (torch.sparse_bsr, torch.sparse_bsc) else None
         _shared_both_ways(pool, torch.eye(6).roll(1, 0).to_sparse(layout=layout, blocksize=blocks))
 

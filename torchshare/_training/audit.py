@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim import Optimizer
 
-from .._sparse_step import values_of
+from .._layouts import values_of
 from ..errors import TorchShareError, TorchShareWarning
 from . import counters, optimizer_state
 from .contents import contents_of, parameters_of

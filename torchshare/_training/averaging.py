@@ -12,7 +12,8 @@ from typing import Protocol
 
 import torch
 
-from .._sparse_step import exact_addends, values_of
+from .._layouts import values_of
+from .._sparse_step import exact_addends
 
 _SCAN_ELEMENTS = 1 << 22
 

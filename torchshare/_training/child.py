@@ -14,6 +14,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
+import torch
 from torch.optim import Optimizer
 
 from .._reducers.by_value import ByValue
@@ -90,6 +91,8 @@ def _work(rank: int, job: Job, channel: Connection) -> Finished:
         _initialize(job.initializer, worker)
     result = job.fn(worker, *job.args)
     worker._flush()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()  # its last step may still be queued
     findings = audit.finish()
     if rank != 0:  # the parent takes over the private state of one worker
         findings.private_state[:] = [entry._replace(value=None) for entry in findings.private_state]

@@ -1,7 +1,6 @@
 """Picks the fastest start method that is safe in this process right now."""
 
 import contextlib
-import ctypes
 import multiprocessing
 import os
 import sys
@@ -12,13 +11,13 @@ from pathlib import Path
 import torch
 
 from .. import _openmp
+from ..cuda import _driver
 
 # An optimizer's first step imports torch._dynamo, which takes about as long as torch itself.
 _PRELOAD = ("torch", "torch._dynamo", "torchshare", "torchshare._training")
 # Threads whose owners reset their locks in a forked child, or that hold none while they wait.
 _HARMLESS_THREADS = ("torchshare", "QueueFeederThread", "tqdm_monitor")
 _HARMLESS_NATIVE_THREADS = ("python", "pt_main_thread", "jemalloc_bg_thd")
-_CUDA_SUCCESS = 0
 
 
 def get_context() -> BaseContext:
@@ -60,19 +59,7 @@ def _fork_is_safe() -> bool:
 
 
 def _accelerator_started() -> bool:
-    if torch.cuda.is_initialized() or torch.xpu.is_initialized():
-        return True
-    cuda = sys.modules.get("torchshare.cuda")
-    return (cuda is not None and cuda._started()) or _driver_started()
-
-
-def _driver_started() -> bool:
-    """torch.cuda.is_available() and other libraries start the driver without torch noting it."""
-    try:
-        driver = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
-        return driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == _CUDA_SUCCESS
-    except (OSError, AttributeError):
-        return False
+    return _driver.started() or torch.xpu.is_initialized()
 
 
 def _has_python_threads() -> bool:

@@ -161,7 +161,9 @@ def _outlive_sender(finished: child.Finished) -> child.Finished:
     """GPU memory from a worker's own allocator ends with the worker."""
     if not torch.cuda.is_initialized():
         return finished
-    return tree_map_only(torch.Tensor, lambda tensor: tensor.clone() if tensor.is_cuda else tensor, finished)
+    copy = tree_map_only(torch.Tensor, lambda tensor: tensor.clone() if tensor.is_cuda else tensor, finished)
+    torch.cuda.synchronize()
+    return copy
 
 
 def _describe_death(member: _Member) -> str:

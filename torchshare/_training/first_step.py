@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.optim import ASGD, SGD, Optimizer, Rprop
 
-from .._sparse_step import values_of
+from .._layouts import values_of
 
 _MOMENTUM = "momentum_buffer"
 

@@ -10,6 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from .. import _sparse_step
+from .._layouts import values_of
 from ..errors import TorchShareError, TorchShareWarning
 from . import first_step, optimizer_state
 from .contents import Contents, contents_of, items_of, parameters_of
@@ -86,7 +87,7 @@ def _move(tensors: list[torch.Tensor], modules: list[nn.Module]) -> None:
             module.share_memory()  # reaches what a module shares beyond parameters and buffers
     finally:
         for tensor, gradient in gradients:
-            was_shared = gradient.is_cpu and _sparse_step.values_of(gradient).is_shared()
+            was_shared = gradient.is_cpu and values_of(gradient).is_shared()
             tensor.grad = gradient.clone() if was_shared else gradient
 
 

@@ -62,6 +62,3 @@ def _supports(device: DeviceLike) -> bool:
     except TorchShareError:
         return False
     return True
-
-
-_started = _driver.started

@@ -9,6 +9,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from .._config import options
+from .._layouts import buffers
 from ..errors import TorchShareError, TorchShareWarning
 from . import _allocation, _driver, _identity, _ipc, _storages
 
@@ -71,16 +72,7 @@ def _children(obj: object) -> Iterable[object]:
 def _storages_of(leaf: _Leaf) -> list[torch.UntypedStorage]:
     if isinstance(leaf, torch.UntypedStorage):
         return [leaf]
-    if leaf.layout == torch.strided:
-        return [leaf.untyped_storage()]
-    tensor = leaf.detach()
-    if leaf.layout == torch.sparse_coo:
-        parts = [tensor._indices(), tensor._values()]
-    elif leaf.layout in (torch.sparse_csr, torch.sparse_bsr):
-        parts = [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
-    else:
-        parts = [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
-    return [part.untyped_storage() for part in parts]
+    return [part.untyped_storage() for part in buffers(leaf)]
 
 
 def _plan(leaves: list[_Leaf]) -> dict[int, deque[_Group]]:

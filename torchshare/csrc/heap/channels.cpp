@@ -123,13 +123,14 @@ void Heap::sweep(bool thorough) {
     }
     // The table knows the ends that multiprocessing made. A program may also have duplicated one, or
     // passed it to a subprocess: only the kernel knows that.
-    const std::set<uint64_t> still_open = open_receiving_ends(pids);
+    const auto still_open = open_receiving_ends(pids);
+    if (!still_open) return;
 
     Lock lock(*this);
     dropped = false;
     for (const auto& [index, serial] : orphans) {
       if (!table_.matches(index, serial) || !orphaned(index)) continue;
-      if (still_open.count(table_[index].inode())) {
+      if (still_open->count(table_[index].inode())) {
         table_[index].next_look() = milliseconds_now() + kMillisecondsBetweenLooks;
         continue;
       }

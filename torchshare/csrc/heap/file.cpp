@@ -26,19 +26,19 @@ uint64_t soft_limit(int resource) {
   throw Error(text);
 }
 
-Descriptor open_again(int descriptor) {
-  const std::string path = "/proc/self/fd/" + std::to_string(descriptor);
-  Descriptor result(::open(path.c_str(), O_RDWR | O_CLOEXEC));
-  if (!result) fail("open the shared heap through /proc");
-  return result;
-}
-
 // A program that closed a standard stream expects to reopen it, and libraries write to it regardless.
 Descriptor above_standard_streams(Descriptor descriptor) {
   if (descriptor.get() > STDERR_FILENO) return descriptor;
   Descriptor moved(fcntl(descriptor.get(), F_DUPFD_CLOEXEC, STDERR_FILENO + 1));
   if (!moved) fail("open the shared heap");
   return moved;
+}
+
+Descriptor open_again(int descriptor) {
+  const std::string path = "/proc/self/fd/" + std::to_string(descriptor);
+  Descriptor result(::open(path.c_str(), O_RDWR | O_CLOEXEC));
+  if (!result) fail("open the shared heap through /proc");
+  return above_standard_streams(std::move(result));
 }
 
 struct flock byte_of(uint32_t slot) {

@@ -72,7 +72,7 @@ Allocation Heap::allocate(uint64_t length) {
     Lock lock(*this);
     make_ready();
     const Index warm = space_.find(Kind::Warm, size);
-    if (warm != kNone && within_max_bytes(size)) return take(warm, length);
+    if (warm != kNone && within_max_bytes(size) && space_.try_to_map(warm)) return take(warm, length);
   }
   make_room(length);
 
@@ -85,6 +85,7 @@ Allocation Heap::allocate(uint64_t length) {
   }
   Index range = space_.find(Kind::Warm, size);
   if (range == kNone) range = space_.find(Kind::Cold, size);
+  if (range != kNone && !space_.try_to_map(range)) range = kNone;  // a smaller segment may still fit
   try {
     if (range == kNone && header_.idle_bytes >= size) {
       try {

@@ -3,24 +3,31 @@
 #include <dirent.h>
 #include <fcntl.h>
 #include <sys/stat.h>
+#include <sys/sysinfo.h>
 
 #include <algorithm>
+#include <cerrno>
 #include <cinttypes>
 #include <cstdlib>
 #include <cstring>
 #include <map>
 #include <memory>
-#include <optional>
 
 #include "system.h"
 
 namespace torchshare::heap {
 namespace {
 
+// A process that is gone or closed to us is no reason for doubt. Our own lack of means to look is.
+thread_local bool could_not_look;
+
+void note_failure() { could_not_look |= errno == EMFILE || errno == ENFILE || errno == ENOMEM; }
+
 // Empty if the file cannot be read.
 std::string read_text(const std::string& path) {
   std::string text;
   const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  if (!file) note_failure();
   char piece[4096];
   for (ssize_t count; file && (count = read(file.get(), piece, sizeof piece)) > 0;) text.append(piece, count);
   return text;
@@ -67,6 +74,7 @@ template <class Visit>
 void for_each_numbered(const std::string& path, Visit visit) {
   const auto close_folder = [](DIR* folder) { closedir(folder); };
   const std::unique_ptr<DIR, decltype(close_folder)> folder(opendir(path.c_str()), close_folder);
+  if (!folder) note_failure();
   while (const dirent* entry = folder ? readdir(folder.get()) : nullptr) {
     if (leading_number(entry->d_name)) visit(dirfd(folder.get()), entry->d_name);
   }
@@ -99,6 +107,9 @@ Room memory_room() {
   const uint64_t swap = field(memory, "SwapFree:").value_or(0) * 1024;
   const auto available = field(memory, "MemAvailable:");
   Room room{available ? *available * 1024 + swap : UINT64_MAX, "this machine"};
+  if (struct sysinfo machine; !available && sysinfo(&machine) == 0) {  // a coarser bound, which takes no descriptor
+    room.bytes = less(machine.totalram + machine.freeswap, machine.sharedram) * machine.mem_unit;
+  }
 
   const std::string groups = read_text("/proc/self/cgroup");
   for (const Hierarchy& kind : kHierarchies) {
@@ -115,7 +126,8 @@ Room memory_room() {
   return room;
 }
 
-std::set<uint64_t> open_receiving_ends(const std::vector<int>& pids) {
+std::optional<std::set<uint64_t>> open_receiving_ends(const std::vector<int>& pids) {
+  could_not_look = false;
   std::set<uint64_t> inodes;
   for (const int pid : with_descendants(pids)) {
     for_each_numbered("/proc/" + std::to_string(pid) + "/fd", [&](int folder, const char* name) {
@@ -131,7 +143,7 @@ std::set<uint64_t> open_receiving_ends(const std::vector<int>& pids) {
       }
     });
   }
-  return inodes;
+  return could_not_look ? std::nullopt : std::optional(std::move(inodes));
 }
 
 }  // namespace torchshare::heap

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <set>
 #include <vector>
 
@@ -16,6 +17,7 @@ struct Room {
 Room memory_room();
 
 // The pipes and sockets, by inode, that these processes or their descendants have open for reading.
-std::set<uint64_t> open_receiving_ends(const std::vector<int>& pids);
+// Nothing if this process lacks the descriptors to find out.
+std::optional<std::set<uint64_t>> open_receiving_ends(const std::vector<int>& pids);
 
 }  // namespace torchshare::heap

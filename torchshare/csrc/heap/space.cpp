@@ -9,6 +9,7 @@ constexpr uint64_t kSmallestLarge = 64 << 10;
 constexpr uint64_t kSmallestSegment[] = {4 << 20, 64 << 20};  // by arena
 constexpr uint64_t kLargestStep = 256 << 20;
 constexpr uint64_t kSmallestPunch = 1 << 20;
+constexpr uint64_t kOverhead = 2 << 20;
 constexpr int kTriesInBin = 8;
 
 Arena arena_for(uint64_t size) { return size < kSmallestLarge ? kSmall : kLarge; }
@@ -148,7 +149,9 @@ void Space::free(Index block) {
 uint64_t Space::idle_limit() const {
   if (!header_.can_punch) return UINT64_MAX;
   const uint64_t most = header_.max_bytes, used = header_.used_bytes;
-  return std::min<uint64_t>(header_.max_idle_bytes, most ? most - std::min(most, used) : UINT64_MAX);
+  // The table, and pages that a block only partly covers, are resident too. They come out of the cap.
+  const uint64_t cap = header_.max_idle_bytes - std::min(header_.max_idle_bytes / 16, kOverhead);
+  return std::min<uint64_t>(cap, most ? most - std::min(most, used) : UINT64_MAX);
 }
 
 void Space::shed() {
@@ -250,13 +253,25 @@ uint64_t Space::file_offset(Index range) const {
   return header_.segments[table_[range].segment].offset + table_[range].offset;
 }
 
-char* Space::enter(Index range) {
+Space::View& Space::view_of(Index range) {
   const uint16_t number = table_[range].segment;
   if (number >= views_.size()) views_.resize(number + 1);
   View& view = views_[number];
   if (!view.mapping) view.mapping = map(header_.segments[number].offset, header_.segments[number].size);
+  return view;
+}
+
+char* Space::enter(Index range) {
+  View& view = view_of(range);
   view.users += 1;
   return view.mapping.as<char>() + table_[range].offset;
+}
+
+bool Space::try_to_map(Index range) try {
+  view_of(range);
+  return true;
+} catch (const Error&) {
+  return false;
 }
 
 Mapping Space::map(uint64_t offset, uint64_t size) {

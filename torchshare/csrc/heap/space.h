@@ -30,6 +30,7 @@ class Space {
   // A segment stays mapped in this process from enter() until the matching leave().
   char* enter(Index range);
   void leave(uint16_t segment) noexcept { views_[segment].users -= 1; }
+  bool try_to_map(Index range);
   void unmap_unused() noexcept;
   uint64_t file_offset(Index range) const;
 
@@ -39,6 +40,7 @@ class Space {
     uint64_t users = 0;
   };
 
+  View& view_of(Index range);
   Mapping map(uint64_t offset, uint64_t size);
   Index add_segment(Arena arena, uint64_t size);
   Index add_cold(uint16_t segment, uint64_t offset, uint64_t size, Index before);

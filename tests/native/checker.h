@@ -1,0 +1,56 @@
+// The heap's invariants, checked from its file alone. It shares no code with the heap but layout.h.
+// No process may be changing the heap meanwhile.
+#pragma once
+
+#include <vector>
+
+#include "harness.h"
+
+namespace tests {
+
+class Checker {
+ public:
+  explicit Checker(const Heap& heap);
+
+  // Each returns what is wrong, or nothing.
+  // What must hold between any two stores, and so after any death.
+  std::string truth_fault();
+  // That, and all that is derived from it: what must hold whenever the lock is free.
+  std::string fault();
+
+  Header& header() const { return *file_.as<Header>(); }
+  Record& record(Index index) const { return chunk(index).records[index % kChunkRecords]; }
+  Cell<uint64_t>& holds(uint32_t member, Index index) const {
+    return chunk(index).holds[member][index % kChunkRecords / 64];
+  }
+
+ private:
+  struct Pins {
+    uint32_t holders = 0, tickets = 0, unread = 0;
+  };
+
+  Chunk& chunk(Index index) const {
+    return *reinterpret_cast<Chunk*>(file_.as<char>() + header().chunk_offsets[index / kChunkRecords]);
+  }
+  void map_file();
+  std::vector<Index> all(std::initializer_list<Kind> kinds) const;
+  std::vector<Index> walk(const List& list, Links Record::*links) const;
+  void check_regions() const;
+  void check_blocks() const;
+  std::vector<Pins> count_pins() const;
+  void check_pins() const;
+  void check_tiling() const;
+  void check_bins() const;
+  void check_unused() const;
+
+  Descriptor descriptor_;
+  Mapping file_;
+  uint64_t size_ = 0;
+};
+
+#define CHECK_SOUND(expression)                                   \
+  if (const std::string fault = (expression); !fault.empty()) { \
+    tests::fail("the checker found: " + fault, __FILE__, __LINE__); \
+  }
+
+}  // namespace tests

@@ -1,0 +1,242 @@
+// A process is killed before each store of each operation, one store after another, on a new heap each
+// time. Then two more are killed while they recover. A survivor checks the rest.
+#include <random>
+
+#include "checker.h"
+
+namespace tests {
+namespace {
+
+constexpr uint64_t kSizes[] = {1, 700, 9000, 68 * KiB};
+
+// A heap in use: live blocks between warm and cold ranges in both arenas, and unread messages.
+struct World {
+  std::unique_ptr<Heap> heap = Heap::create();
+  Hold end = heap->open_channel(0);
+  std::vector<Block> blocks;
+  std::vector<Letter> letters;
+  Letter contested;  // the one message that a victim may take
+
+  World() {
+    std::vector<Block> gaps;
+    for (const uint64_t size : kSizes) {
+      gaps.push_back(make_block(*heap, size));
+      blocks.push_back(make_block(*heap, size));
+      gaps.push_back(make_block(*heap, size));
+      letters.push_back(post(*heap, size, end.record));
+    }
+    contested = post(*heap, 300, end.record);
+    for (size_t at = 0; at < gaps.size(); ++at) {
+      if (at == 3) heap->set_limits(0, 4 * MiB);  // those before it went cold
+      heap->release(gaps[at].index());
+    }
+  }
+
+  // Pages are of no interest to a victim, and they take time.
+  Index allocate(uint64_t length) const { return heap->allocate(length).hold.record.index; }
+
+  void check_contents() const {
+    for (const Block& block : blocks) CHECK(block.intact());
+  }
+
+  // Everything of the survivor's is as it was, even after the free memory has been handed out again.
+  void use_and_empty() {
+    for (const uint64_t size : kSizes) {
+      for (int count = 0; count < 3; ++count) blocks.push_back(make_block(*heap, size));
+    }
+    for (const Letter& letter : letters) blocks.push_back(receive(*heap, letter));
+    try {
+      blocks.push_back(receive(*heap, contested));
+    } catch (const Expired&) {
+    }
+    check_contents();
+    for (const Block& block : blocks) heap->release(block.index());
+    heap->release(end.record.index);
+    const Stats stats = stats_with(*heap, 1);
+    CHECK(stats.blocks == 0 && stats.tickets == 0 && stats.used_bytes == 0);
+  }
+};
+
+// Runs in the victim: it prepares, calls `arm`, and does what is to be cut short.
+using Operation = std::function<void(World&, const Action& arm)>;
+
+struct Outcome {
+  bool finished, needed_recovery;
+};
+
+Outcome crash_once(const Operation& operation, long store, std::minstd_rand& random) {
+  World world;
+  Checker checker(*world.heap);
+  // They are forked first, since a fork takes the lock and would recover the heap.
+  const Gate gates[2];
+  std::vector<Child> recoverers;
+  for (const Gate& gate : gates) {
+    recoverers.emplace_back([&, last = random() % 400 + 1] {
+      gate.wait();
+      die_before_store(last);
+      world.heap->stats();
+    });
+  }
+
+  const bool finished = Child([&] { operation(world, [&] { die_before_store(store); }); }).finishes();
+  CHECK_SOUND(checker.truth_fault());
+  const bool needed_recovery = !checker.fault().empty();
+  for (int at = 0; at < 2; ++at) {
+    gates[at].open();
+    recoverers[at].finishes();
+    CHECK_SOUND(checker.truth_fault());
+  }
+  world.check_contents();
+  stats_with(*world.heap, 1);
+  CHECK_SOUND(checker.fault());
+  world.use_and_empty();
+  CHECK_SOUND(checker.fault());
+  return {finished, needed_recovery};
+}
+
+void crash_at_every_store(const Operation& operation) {
+  // Under a sanitizer a fork is slow, and every few stores have to do.
+  const char* text = std::getenv("CRASH_STRIDE");
+  const long stride = text ? std::atol(text) : 1;
+  std::minstd_rand random;
+  long deaths = 0, recoveries = 0;
+  for (long store = 1;; store += stride, ++deaths) {
+    context = "killed before store " + std::to_string(store);
+    const Outcome outcome = crash_once(operation, store, random);
+    CHECK(!(outcome.finished && outcome.needed_recovery));
+    if (outcome.finished) break;
+    recoveries += outcome.needed_recovery;
+  }
+  CHECK(deaths > 0 && (recoveries > 0 || stride > 1));
+  std::printf("%ld deaths, of which %ld left the heap in need of recovery\n", deaths, recoveries);
+}
+
+// Leaves a member that has died with blocks, and with unread messages on a channel of its own.
+void leave_a_dead_member(const World& world) {
+  Child([&] {
+    world.allocate(100), world.allocate(80 * KiB);
+    const Hold outer = world.heap->open_channel(0), inner = world.heap->open_channel(0);
+    post(*world.heap, 100, inner.record);
+    world.heap->issue(inner.record, outer.record);  // so `inner` is an orphan only once `outer` is gone
+  }).finishes();
+}
+
+}  // namespace
+
+#define CRASH_TEST(name)                                    \
+  void name##_operation(World& world, const Action& arm); \
+  TEST(name) { crash_at_every_store(name##_operation); }  \
+  void name##_operation(World& world, const Action& arm)
+
+CRASH_TEST(crash_in_allocate) {
+  arm();
+  for (const uint64_t length : {9000, 100, 20'000, 66'000, 200'000}) world.allocate(length);  // warm, cold, split, whole
+}
+
+CRASH_TEST(crash_in_grow) {
+  arm();
+  world.allocate(100 * MiB);
+}
+
+CRASH_TEST(crash_in_add_chunk) {
+  Checker checker(*world.heap);
+  const Reference block = world.blocks[0].hold.record;
+  while (checker.header().record_end < kChunkRecords - 8) world.heap->issue(block, world.end.record);
+  arm();
+  for (int count = 0; count < 2; ++count) world.heap->issue(block, world.end.record);
+  CHECK(checker.header().chunk_count == 2);
+}
+
+CRASH_TEST(crash_in_release) {
+  const Index left = world.allocate(20'000), middle = world.allocate(20'000), right = world.allocate(20'000);
+  const Index above_the_cap = world.allocate(5 * MiB);
+  arm();
+  for (const Index index : {left, right, middle, above_the_cap, world.blocks[1].index()}) world.heap->release(index);
+}
+
+CRASH_TEST(crash_in_shed) {
+  const Index first = world.allocate(3 * MiB), between = world.allocate(MiB), second = world.allocate(3 * MiB);
+  world.heap->release(first);
+  arm();
+  world.heap->release(second);
+  world.heap->set_limits(0, MiB);
+  world.heap->release(between);
+}
+
+CRASH_TEST(crash_in_issue_and_cancel) {
+  const Block block = make_block(*world.heap, 100);
+  arm();
+  const Ticket ticket = world.heap->issue(block.hold.record, world.end.record);
+  world.heap->issue(world.blocks[0].hold.record, world.end.record);
+  world.heap->release(block.index());
+  world.heap->cancel(ticket);
+}
+
+CRASH_TEST(crash_in_redeem) {
+  arm();
+  const Block block = receive(*world.heap, world.contested);
+  CHECK(block.intact() && receive(*world.heap, world.contested).intact());
+  world.heap->release(block.index());
+  world.heap->release(block.index());
+}
+
+CRASH_TEST(crash_in_channels) {
+  const Block block = make_block(*world.heap, 100);
+  arm();
+  const Hold kept = world.heap->open_channel(0), end = world.heap->open_channel(0);
+  world.heap->keep_unread(kept.record.index);
+  world.heap->release(kept.record.index);
+  world.heap->issue(block.hold.record, end.record);
+  world.heap->release(block.index());
+  world.heap->release(end.record.index);
+}
+
+CRASH_TEST(crash_in_seats) {
+  const Block block = make_block(*world.heap, 100);
+  arm();
+  world.heap->issue(block.hold.record, world.heap->reserve_seat().channel);  // and the seat is given up
+  world.heap->stats();
+}
+
+CRASH_TEST(crash_in_fork) {
+  world.allocate(100);
+  arm();
+  Child([] {}).finishes();
+}
+
+CRASH_TEST(crash_in_join) {
+  leave_a_dead_member(world);
+  const Descriptor descriptor = world.heap->reopen();
+  arm();
+  const auto heap = Heap::attach(descriptor.get());
+  CHECK(receive(*heap, world.contested).intact());
+}
+
+CRASH_TEST(crash_in_reap_on_release) {
+  const Index large = world.allocate(MiB);
+  Child([] {}).finishes();
+  arm();
+  world.heap->release(large);
+}
+
+CRASH_TEST(crash_in_sweep) {
+  leave_a_dead_member(world);
+  arm();
+  world.heap->stats();
+}
+
+CRASH_TEST(crash_in_trim) {
+  arm();
+  world.heap->trim();
+}
+
+CRASH_TEST(crash_in_recovery) {
+  Child([&] {
+    die_before_store(12);
+    world.allocate(100);
+  }).finishes();
+  arm();
+  world.allocate(100);
+}
+
+}  // namespace tests
