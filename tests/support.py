@@ -4,11 +4,13 @@ import contextlib
 import gc
 import multiprocessing
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import tempfile
 import textwrap
+import time
 import warnings
 from pathlib import Path
 
@@ -121,6 +123,23 @@ def run_script(source, *args, prefix=(), **options):
         script = Path(folder, "script.py")
         script.write_text(textwrap.dedent(source))
         return run_command([*prefix, sys.executable, str(script), *map(str, args)], cwd=folder, **options)
+
+
+def in_namespace(kind, set_up="true"):
+    """The prefix that runs a command in a new namespace after a shell command. Skips where it cannot."""
+    for user in [], ["--map-root-user"]:
+        prefix = ["unshare", *user, kind, "sh", "-c", f'{set_up} && exec "$@"', "sh"]
+        if shutil.which("unshare") and run_command([*prefix, "true"], check=False).returncode == 0:
+            return prefix
+    pytest.skip(f"this machine does not allow unshare {kind}")
+
+
+def eventually(condition):
+    """Wait for what nothing announces, such as the kernel letting go of a dead process's lock."""
+    deadline = time.monotonic() + TIMEOUT
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.002)
 
 
 def settled():

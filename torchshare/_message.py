@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ._config import options
+from ._extension import native
 from ._heap import family
 from .errors import TorchShareError, TorchShareWarning
 
@@ -35,6 +36,7 @@ class Message:
     dry = False  # a rehearsal, which must have no side effect
     table: Any = None  # the pickler's dispatch table; None if the pickler is not ours
     undo: Undo | None = None
+    reachable: object = None  # the last heap that any receiver is known to be able to attach
     hooks: Any = None  # see _reducers/hooks.py
     detached: frozenset[int] | set[int] = frozenset()  # ids of non-leaf tensors that may go detached
     thread_values: dict[int, dict[str, Any]] | None = None  # of each threading.local, by its id
@@ -46,10 +48,12 @@ class Message:
 
     def issue(self, hold: Hold) -> bytes:
         """A ticket for `hold` on this message's channel. It is cancelled if the send fails."""
-        channel, heap = self.route.channel, hold.heap
-        if channel is None or heap is not family.home():
-            family.make_reachable(heap)
-        ticket = hold.issue(channel)
+        heap = hold.heap
+        if heap is not self.reachable:
+            if not native.is_dumpable():
+                family.make_reachable(heap)
+            self.reachable = heap
+        ticket = hold.issue(self.route.channel)
         if self.undo is None:
             self.undo = []
         self.undo.append((heap.cancel, (ticket,)))

@@ -150,11 +150,11 @@ def test_a_forked_child_builds_its_own_and_leaves_the_parents_alone(tmp_path):
 
 
 def test_a_factory_that_raises_is_tried_again():
-    local = torchshare.Local([1].pop)
-    failing = torchshare.Local(lambda answers=[1, 0]: 1 / answers.pop())
+    answers = [1, 0]
+    failing = torchshare.Local(lambda: 1 / answers.pop())
     with pytest.raises(ZeroDivisionError):
         failing.get()
-    assert (failing.get(), local.get(), local.get()) == (1, 1, 1)
+    assert (failing.get(), failing.get()) == (1, 1)
 
 
 def test_a_local_needs_a_factory_that_can_go(peer):

@@ -1,13 +1,11 @@
 """Importing, installing, options, and the fallback."""
 
-import shutil
-import subprocess
 import sys
 
 import pytest
 
 import torchshare
-from tests.support import Peer, needs_heap, run_command, run_script
+from tests.support import Peer, in_namespace, needs_heap, run_command, run_script
 from torchshare import _config
 
 
@@ -160,9 +158,6 @@ def test_the_fallback_keeps_the_features(sabotage, reason):
 
 def test_tensors_go_by_value_to_another_host():
     """The other host is a second address, in a network namespace that has nothing but loopback."""
-    prefix = ["unshare", "-rn"]
-    if not shutil.which("unshare") or subprocess.run([*prefix, "true"], capture_output=True).returncode:
-        pytest.skip("this machine allows no network namespace")
     source = """
         import fcntl, socket, struct, torch, torchshare
         from multiprocessing.connection import Connection
@@ -186,4 +181,4 @@ def test_tensors_go_by_value_to_another_host():
         assert torch.equal(parameter.to_dense(), torch.eye(2)) and parameter.requires_grad
         assert not base.is_shared() and torchshare.stats().blocks == 0
     """
-    run_script(source, prefix=prefix)
+    run_script(source, prefix=in_namespace("--net"))

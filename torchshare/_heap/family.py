@@ -153,9 +153,9 @@ def heaps() -> list[Heap]:
 
 
 def make_reachable(heap: Heap) -> None:
-    """See to it that a receiver outside the family can attach `heap` while this process lives."""
+    """Let a receiver outside the family attach `heap` without /proc, while this process lives."""
     identity = heap.id
-    foreign.offer_if_hidden(identity, lambda: _attached(identity))
+    foreign.offer(identity, lambda: _attached(identity))
 
 
 def forget_abandoned() -> None:

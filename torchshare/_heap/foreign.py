@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import errno
-import functools
 import os
 from collections.abc import Callable, Generator, Iterator
 from typing import TYPE_CHECKING
@@ -15,8 +13,6 @@ from ..errors import MessageExpired, TorchShareError
 
 if TYPE_CHECKING:
     from .._native import Heap
-
-_PR_GET_DUMPABLE = 3
 
 
 def attach(identity: int, pid: int, descriptor: int) -> Heap:
@@ -38,10 +34,8 @@ def attach(identity: int, pid: int, descriptor: int) -> Heap:
     )
 
 
-def offer_if_hidden(identity: int, find: Callable[[], Heap | None]) -> None:
-    """/proc hides the descriptors of a non-dumpable process, so it hands its heap over on request."""
-    if _prctl()(_PR_GET_DUMPABLE, 0, 0, 0, 0) == 1:
-        return
+def offer(identity: int, find: Callable[[], Heap | None]) -> None:
+    """Hand a heap over on request. /proc hides the descriptors of a process that is not dumpable."""
     from .. import _handover
 
     def provide(_: bytes) -> int | None:
@@ -49,11 +43,6 @@ def offer_if_hidden(identity: int, find: Callable[[], Heap | None]) -> None:
         return None if heap is None else heap.reopen()
 
     _handover.offer(_name(identity, os.getpid()), provide)
-
-
-@functools.cache
-def _prctl() -> Callable[..., int]:
-    return ctypes.CDLL(None).prctl
 
 
 def _name(identity: int, pid: int) -> str:

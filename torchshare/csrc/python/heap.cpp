@@ -2,6 +2,7 @@
 #include "module.h"
 // Python.h comes first.
 #include <structmember.h>
+#include <sys/prctl.h>
 
 #include <cstring>
 
@@ -293,6 +294,8 @@ PyObject* attach(PyObject*, PyObject* number) {
   return guarded([&] { return wrap(Heap::attach(descriptor)); });
 }
 
+PyObject* is_dumpable(PyObject*, PyObject*) { return PyBool_FromLong(prctl(PR_GET_DUMPABLE) == 1); }
+
 PyObject* origin(PyObject*, PyObject* bytes) {
   return guarded([&] {
     const heap::Ticket ticket = decode(bytes);
@@ -354,6 +357,7 @@ PyType_Slot heap_slots[] = {
 PyMethodDef functions[] = {
     method("create", create, METH_NOARGS),
     method("attach", attach, METH_O),
+    method("is_dumpable", is_dumpable, METH_NOARGS),
     method("origin", origin, METH_O),
     {},
 };

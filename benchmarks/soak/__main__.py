@@ -1,0 +1,91 @@
+"""Send checksummed messages while killing processes. Exits with 1 on a wrong byte, loss, hang or leak."""
+
+import argparse
+import gc
+import random
+import sys
+import time
+import warnings
+
+import torch
+
+import torchshare
+
+warnings.filterwarnings("ignore", message="Sparse ")
+
+from . import parcels  # noqa: E402 - it makes sparse tensors
+from .chain import ROLES, Chain, Failure  # noqa: E402
+
+MIB = 1 << 20
+
+
+def soak(arguments: argparse.Namespace) -> tuple[int, int]:
+    rng = random.Random(arguments.seed)
+    # Every child inherits these, and dies holding them.
+    witnesses = [parcels.make(serial, rng) for serial in range(200)]
+    torchshare.share([tensor.detach() for parcel in witnesses for tensor in parcel.tensors])
+    chains = [Chain(rng) for _ in range(arguments.chains)]
+    ended = kills = 0
+
+    def messages() -> int:
+        return ended + sum(chain.messages for chain in chains)
+
+    while kills < arguments.kills or messages() < arguments.messages:
+        time.sleep(rng.uniform(0, 0.01))
+        for chain in chains:
+            chain.check_running()
+        if kills < arguments.kills and messages() >= (kills + 1) * arguments.messages / arguments.kills:
+            chain = chains.pop(rng.randrange(len(chains)))
+            chain.end(victim=rng.randrange(len(ROLES)))
+            ended, kills = ended + chain.messages, kills + 1
+            if rng.random() < 0.05:
+                torchshare.trim()
+            chains.append(Chain(rng))
+            if sys.stderr.isatty():
+                print(f"{messages():,} messages, {kills:,} kills", end="\r", file=sys.stderr)
+    for chain in chains:
+        chain.end(victim=None)
+    for parcel in witnesses:
+        parcel.verify()
+    return messages(), kills
+
+
+def check_nothing_is_left() -> None:
+    gc.collect()
+    deadline = time.monotonic() + 10
+    while torchshare.stats().members > 1 and time.monotonic() < deadline:
+        time.sleep(0.01)  # the kernel may free a dead process's lock a moment after its exit
+    torchshare.trim()
+    stats = torchshare.stats()
+    print(f"left: {stats.blocks} blocks, {stats.tickets} tickets, {stats.resident_bytes >> 10} KiB resident")
+    if stats.blocks or stats.tickets or stats.resident_bytes > MIB + stats.idle_bytes:
+        raise Failure(f"memory has leaked: {stats}")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.soak", description=__doc__)
+    parser.add_argument("--messages", type=int, default=1_000_000, help="at least this many")
+    parser.add_argument("--kills", type=int, default=1000)
+    parser.add_argument("--chains", type=int, default=3, help="how many run at once")
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    if arguments.chains < 1:
+        parser.error("--chains must be at least 1")
+    if torchshare.stats().transport != "heap":
+        parser.error("the heap is not in use: `python -m torchshare doctor` says why")
+
+    torch.set_num_threads(1)
+    start = time.monotonic()
+    try:
+        messages, kills = soak(arguments)
+        print(f"{messages:,} messages and {kills:,} kills in {time.monotonic() - start:.0f} s")
+        check_nothing_is_left()
+    except Failure as failure:
+        print(f"FAILED: {failure}")
+        return 1
+    print("ok: no wrong byte, lost message, hang or leak")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,137 @@
+"""A sender, a relay and a receiver, and the account of what they have sent and received."""
+
+import contextlib
+import itertools
+import mmap
+import multiprocessing
+import queue
+import random
+import time
+from collections.abc import Iterator
+
+from . import parcels
+from .parcels import Parcel
+
+FORK = multiprocessing.get_context("fork")
+ROLES = ("sender", "relay", "receiver")
+PATIENCE_S = 60
+_KEPT = 32
+
+
+class Failure(Exception):
+    pass
+
+
+def shared_numbers(count: int) -> memoryview:
+    return memoryview(mmap.mmap(-1, 8 * count)).cast("q")
+
+
+class Link:
+    """A Pipe or a Queue with one writer and one reader."""
+
+    def __init__(self, rng: random.Random) -> None:
+        self.queue = FORK.Queue(rng.choice([2, 64])) if rng.random() < 0.5 else None
+        self.reader, self.writer = (
+            (self.queue._reader, self.queue._writer) if self.queue else FORK.Pipe(False)
+        )
+        self.sent, self.received, self.abandoned = (shared_numbers(1) for _ in range(3))
+
+    def send(self, parcel: Parcel) -> None:
+        if self.queue is None:
+            self.writer.send(tuple(parcel))
+        else:
+            self._put(tuple(parcel))
+        self.sent[0] += 1
+
+    def _put(self, message: object) -> None:
+        self.queue._ignore_epipe = True
+        while not self.abandoned[0]:
+            with contextlib.suppress(queue.Full):
+                return self.queue.put(message, timeout=0.01)
+        self.queue.cancel_join_thread()
+        raise BrokenPipeError
+
+    def __iter__(self) -> Iterator[Parcel]:
+        for serial in itertools.count():
+            try:
+                parcel = Parcel(*(self.queue.get() if self.queue else self.reader.recv()))
+            except (EOFError, OSError) as error:
+                if isinstance(error, EOFError) or "end of file during message" in str(error):
+                    return
+                raise
+            if parcel.serial != serial:
+                raise AssertionError(f"message {parcel.serial} came in the place of {serial}")
+            parcel.verify()
+            self.received[0] += 1
+            yield parcel
+
+
+class Chain:
+    def __init__(self, rng: random.Random) -> None:
+        self.links = [Link(rng), Link(rng)]
+        self._stopping = shared_numbers(1)
+        self._progress = 0, time.monotonic()
+        self.processes = [
+            FORK.Process(target=self._run, args=(place, rng.random()), name=role, daemon=True)
+            for place, role in enumerate(ROLES)
+        ]
+        for process in self.processes:
+            process.start()
+        for link in self.links:
+            link.reader.close()
+            link.writer.close()
+
+    def _run(self, place: int, seed: float) -> None:
+        rng, kept = random.Random(seed), list[Parcel]()
+        for number, link in enumerate(self.links):
+            if number != place:
+                link.writer.close()
+            if number != place - 1:
+                link.reader.close()
+        fresh = (parcels.make(serial, rng) for serial in itertools.count())
+        source = (
+            self.links[place - 1] if place else itertools.takewhile(lambda _: not self._stopping[0], fresh)
+        )
+        with contextlib.suppress(BrokenPipeError):
+            for parcel in source:
+                if place < len(self.links):
+                    self.links[place].send(parcel)
+                if rng.random() < 0.1:
+                    kept.append(parcel)
+                if len(kept) > _KEPT:
+                    kept.pop(rng.randrange(_KEPT)).verify()
+        for parcel in kept:
+            parcel.verify()
+
+    @property
+    def messages(self) -> int:
+        return sum(link.received[0] for link in self.links)
+
+    def check_running(self) -> None:
+        for process in self.processes:
+            if process.exitcode is not None:
+                raise Failure(f"a {process.name} ended by itself, with status {process.exitcode}")
+        if self.messages > self._progress[0]:
+            self._progress = self.messages, time.monotonic()
+        elif time.monotonic() > self._progress[1] + PATIENCE_S:
+            raise Failure(f"a chain has carried nothing for {PATIENCE_S} s")
+
+    def end(self, victim: int | None) -> None:
+        """Kill the process in that place, or else let the sender stop. Then settle the account."""
+        if victim is None:
+            self._stopping[0] = 1
+        else:
+            self.processes[victim].kill()
+        for link in self.links[: victim or 0]:
+            link.abandoned[0] = 1
+        for place, process in enumerate(self.processes):
+            process.join(PATIENCE_S)
+            if process.exitcode is None:
+                raise Failure(f"a {process.name} hangs")
+            if process.exitcode not in (0, -9 if place == victim else 0):
+                raise Failure(f"a {process.name} ended with status {process.exitcode}")
+            process.close()
+        for number, link in list(enumerate(self.links))[victim or 0 :]:
+            # A queue's put is complete only once its feeder has written, which a killed sender never tells.
+            if link.received[0] < link.sent[0] and not (link.queue and number == victim):
+                raise Failure(f"{link.sent[0]} messages were sent, and {link.received[0]} arrived")

@@ -1,0 +1,35 @@
+"""The soak passes, and would notice each fault that it looks for."""
+
+import pytest
+
+from tests.support import needs_heap, run_script
+
+pytestmark = needs_heap
+
+SOAK = """
+import multiprocessing.connection, random, sys, torch, torchshare
+from benchmarks.soak import __main__ as soak, chain, parcels
+{}
+sys.exit(soak.main())
+"""
+FAULTS = {
+    "wrong bytes": "make = parcels.make\n"
+    "parcels.make = lambda *a: make(*a)._replace(tensors=[torch.ones(1)])",
+    "came in the place of": "send = chain.Link.send\n"
+    "chain.Link.send = lambda s, p: p.serial == 9 or send(s, p)",
+    "messages were sent, and": "send = chain.Link.send\n"
+    "chain.Link.send = lambda s, p: send(s, p) or s.sent.__setitem__(0, s.sent[0] + 1)",
+    "memory has leaked": "kept = torchshare.empty(1)",
+}
+
+
+def test_a_short_soak():
+    result = run_script(SOAK.format(""), "--messages", 20_000, "--kills", 60)
+    assert "and 60 kills" in result.stdout and "left: 0 blocks, 0 tickets" in result.stdout
+    assert result.stderr == ""
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_is_noticed(fault):
+    result = run_script(SOAK.format(FAULTS[fault]), "--messages", 200, "--kills", 1, check=False)
+    assert result.returncode == 1 and fault in result.stdout + result.stderr
