@@ -13,6 +13,7 @@ from .payloads import payload_of
 from .trial import DEPTH, Trial, WrongMessage
 
 WARM_UP_SHARE = 0.3
+SETTLED = 0.75  # of the previous burst's cost
 FULL_PIPELINE = DEPTH + 2  # the queue's messages, the producer's and the consumer's
 
 
@@ -32,14 +33,21 @@ def burst(link: Link, seconds: float, estimate: float = math.inf) -> float:
             return estimate
 
 
+def warm_up(link: Link, seconds: float) -> float:
+    """Run bursts until their cost stops falling, and return that cost."""
+    previous, cost = math.inf, burst(link, seconds)
+    while cost < previous * SETTLED:
+        previous, cost = cost, burst(link, seconds, cost)
+    return cost
+
+
 def throughput(trial: Trial) -> list[float]:
     """The cost of a message in one burst, timed from the order to the producers until the last check."""
     live = [torch.zeros(64).share_memory_() for _ in range(trial.live_tensors)]
     idle = [Child(print) for _ in range(trial.idle_processes)]
     with closing(open_link(trial)) as link:
         link.run(trial.producers)  # a producer's first send starts threads and servers
-        estimate = burst(link, trial.seconds * WARM_UP_SHARE)
-        cost = burst(link, trial.seconds, estimate)
+        cost = burst(link, trial.seconds, warm_up(link, trial.seconds * WARM_UP_SHARE))
     for child in idle:
         child.stop()
     del live

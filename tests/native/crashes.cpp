@@ -133,6 +133,14 @@ CRASH_TEST(crash_in_allocate) {
   for (const uint64_t length : {9000, 100, 20'000, 66'000, 200'000}) world.allocate(length);  // warm, cold, split, whole
 }
 
+CRASH_TEST(crash_in_allocate_partly_warm) {
+  const Allocation first = world.heap->allocate(2 * MiB);
+  world.heap->release(first.hold.record.index);
+  arm();
+  const Allocation second = world.heap->allocate(3 * MiB);
+  CHECK(second.warm >= 2 * MiB && second.warm < 3 * MiB);
+}
+
 CRASH_TEST(crash_in_grow) {
   arm();
   world.allocate(100 * MiB);

@@ -18,7 +18,13 @@ fork = multiprocessing.get_context("fork")
 def outcomes(monkeypatch):
     """For each put that tried to write its own message, whether it did."""
     seen, write = [], express.write
-    monkeypatch.setattr(express, "write", lambda *args: seen.append(write(*args)) or seen[-1])
+
+    def spy(*args):
+        rest = write(*args)
+        seen.append(rest is None)
+        return rest
+
+    monkeypatch.setattr(express, "write", spy)
     return seen
 
 

@@ -65,6 +65,19 @@ def test_idle_memory_stays_under_its_cap(configure):
 
 
 @needs_heap
+@pytest.mark.parametrize("length", [12 * MIB, 12 * MIB + 1, 9 * MIB - 5, 7 * MIB + 100, 20 * MIB])
+def test_a_block_above_the_idle_cap_reuses_the_part_that_stayed_warm(configure, length):
+    torchshare.trim()
+    configure(max_idle_bytes="8MiB")
+    address = torch.full((12 * MIB,), 1, dtype=torch.uint8).share_memory_().data_ptr()
+    assert settled().idle_bytes == 7 * MIB
+    data = torch.randint(256, (length,), dtype=torch.uint8)
+    tensor = data.clone().share_memory_()
+    assert tensor.data_ptr() == address and settled().idle_bytes == 0
+    assert torch.equal(tensor, data)
+
+
+@needs_heap
 def test_a_request_above_max_bytes_changes_nothing(configure, peer):
     limit = settled().used_bytes + 2 * MIB
     configure(max_bytes=limit)

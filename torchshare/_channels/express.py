@@ -17,7 +17,7 @@ from torch import Tensor
 from .. import _message
 from .._extension import native
 from .._message import Message
-from .._reducers import tensor
+from .._reducers import Reduced, tensor
 from .._reducers.table import registered
 from . import connections
 
@@ -38,11 +38,25 @@ def serves(queue: Any) -> bool:
     )
 
 
-def write(queue: Any, obj: object) -> bool:
-    """Write `obj` to the queue's pipe if that can be done at once. Else return False, having sent nothing."""
+class _Pickled:
+    """A message that found no room in the pipe, so that the feeder need not pickle it again."""
+
+    def __init__(self, data: bytes, message: Message) -> None:
+        self.data, self.undo = data, message.undo
+
+    def __reduce__(self) -> Reduced:
+        _message.current().on_failure(lambda: _message.cancel(self.undo))
+        return pickle.loads, (self.data,)
+
+
+def write(queue: Any, obj: object) -> object:
+    """Write `obj` to the queue's pipe if that can be done at once, and return None.
+
+    Otherwise return what the feeder is to send: `obj` itself, or else `obj` pickled.
+    """
     waiting = queue._notempty._waiters  # the feeder is in here only while its buffer is empty
     if not waiting:
-        return False
+        return obj
     writer = queue._writer
     message = Message()
     message.route = connections.route_of(writer)
@@ -51,10 +65,10 @@ def write(queue: Any, obj: object) -> bool:
     pickler.dispatch_table = _PlainOnly({Tensor: functools.partial(tensor.reduce_plain, message)})
     try:
         pickler.dump(obj)
-        data = buffer.tell().to_bytes(_LENGTH) + buffer.getvalue()
-        if waiting and native.write_now(queue._wlock._semlock, writer._handle, data):
-            return True
+        data = buffer.getvalue()
+        framed = len(data).to_bytes(_LENGTH) + data
+        written = waiting and native.write_now(queue._wlock._semlock, writer._handle, framed)
     except Exception:
-        pass
-    _message.cancel(message.undo)
-    return False
+        _message.cancel(message.undo)
+        return obj
+    return None if written else _Pickled(data, message)

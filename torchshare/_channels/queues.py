@@ -37,10 +37,11 @@ def _put_simple(queue: Any, obj: Any, found: Found, block: bool, timeout: float 
         _prepared(queue, obj, found)  # the copy uses the wait, and a refusal does not wait
         if not queue._sem.acquire(block, timeout):
             raise Full
-    if express.write(queue, obj):
+    rest = express.write(queue, obj)
+    if rest is None:
         return
     try:
-        obj = _prepared(queue, obj, found)
+        obj = _prepared(queue, obj, found) if rest is obj else rest
     except BaseException:
         queue._sem.release()
         raise

@@ -1,6 +1,7 @@
 // The lock, blocks and holds.
 #include "heap.h"
 
+#include <algorithm>
 #include <cerrno>
 #include <cstring>
 #include <ctime>
@@ -16,7 +17,7 @@ constexpr uint64_t kGrowthPerSweep = 256 << 10, kGrowthPerSweepPerMember = 16 <<
 constexpr uint64_t kGrowthPerCheck = 8 << 20;
 constexpr uint64_t kSmallestProbed = 256 << 10;
 constexpr uint64_t kSmallestWritten = 64 << 10;
-constexpr int kPopulateWrite = 23;  // MADV_POPULATE_WRITE, which older headers lack
+constexpr int kPopulateRead = 22, kPopulateWrite = 23;  // MADV_POPULATE_*, which older headers lack
 constexpr int kSpins = 200;
 
 // Returns 0 or EOWNERDEAD with the mutex held, or else an error.
@@ -84,6 +85,7 @@ Allocation Heap::allocate(uint64_t length) {
                        "with torchshare.configure(max_bytes=...) or TORCHSHARE_MAX_BYTES.");
   }
   Index range = space_.find(Kind::Warm, size);
+  if (range == kNone) range = space_.find_partly_warm(size);
   if (range == kNone) range = space_.find(Kind::Cold, size);
   if (range != kNone && !space_.try_to_map(range)) range = kNone;  // a smaller segment may still fit
   try {
@@ -134,30 +136,35 @@ bool Heap::within_max_bytes(uint64_t size) const {
 Allocation Heap::take(Index range, uint64_t length) {
   char* address = space_.enter(range);  // the last step that can fail
   Record& record = table_[range];
-  const bool cold = record.kind == Kind::Cold;
   const uint64_t size = Space::size_for(length);
+  const uint64_t warm = record.kind == Kind::Warm ? std::min<uint64_t>(record.size, size) : 0;
   space_.carve(range, size);
   record.slack = size - length;
   commit(range, Kind::Block);
   header_.used_bytes += size;
   header_.blocks += 1;
-  const Allocation allocation{hold(range, address), space_.file_offset(range), cold};
-  if (cold) space_.shed();
+  const Allocation allocation{hold(range, address), space_.file_offset(range), std::min(warm, length),
+                              space_.note_mapped(range, warm)};
+  if (warm < size) space_.shed();
   return allocation;
 }
 
 void Heap::fill(const Allocation& allocation, const void* source) const {
   const auto& [record, address, length] = allocation.hold;
-  if (allocation.cold) {
-    // A write makes pages without zeroing or mapping them. Either way, a lack of memory is an error
-    // here instead of SIGBUS later.
-    if (source && length >= kSmallestWritten && file_.write(allocation.file_offset, source, length)) return;
-    const uint64_t lead = allocation.file_offset % page_size();
-    if (madvise(address - lead, lead + length, kPopulateWrite) != 0 && !file_.reserve(allocation.file_offset, length)) {
+  const uint64_t warm = allocation.warm, cold = length - warm, offset = allocation.file_offset + warm;
+  // Write faults map one page each. Read faults map many, and in shared memory those are writable too.
+  if (!allocation.mapped) madvise(address, warm, kPopulateRead);
+  // A write makes pages without zeroing or mapping them. Either way, a lack of memory is an error here
+  // instead of SIGBUS later.
+  const bool written =
+      source && cold >= kSmallestWritten && file_.write(offset, static_cast<const char*>(source) + warm, cold);
+  if (cold && !written) {
+    const uint64_t lead = offset % page_size();
+    if (madvise(address + warm - lead, lead + cold, kPopulateWrite) != 0 && !file_.reserve(offset, cold)) {
       refuse(length, "the kernel has no memory left to commit. Drop tensors that are no longer needed.");
     }
   }
-  if (source) std::memcpy(address, source, length);
+  if (source) std::memcpy(address, source, written ? warm : length);
 }
 
 // Does ahead of an operation whatever could make it fail half-way.

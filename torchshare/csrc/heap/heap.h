@@ -23,7 +23,8 @@ struct Hold {
 struct Allocation {
   Hold hold;
   uint64_t file_offset;
-  bool cold;
+  uint64_t warm;  // how many of its first bytes have their pages
+  bool mapped;    // this process has used those pages before
 };
 
 // Pins what is sent to a child that is about to start, for as long as `descriptor` is open anywhere.

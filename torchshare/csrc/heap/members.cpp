@@ -129,7 +129,8 @@ void Heap::after_fork_in_parent() noexcept {
 void Heap::after_fork_in_child() noexcept {
   for (Heap* heap : attached()) {
     const Slot slot = std::exchange(heap->child_, Slot());
-    heap->anchor_.release();  // the parent's was not inherited, and its address is free for others
+    heap->anchor_.release();       // the parent's was not inherited, and its address is free for others
+    heap->space_.forget_mapped();  // nor are the page tables of a shared mapping
     heap->pid_ = getpid();
     heap->me_ = slot.number;
     if (slot.number == kNobody) continue;

@@ -47,6 +47,17 @@ Index Space::find(Kind temperature, uint64_t size) const {
   return kNone;
 }
 
+Index Space::find_partly_warm(uint64_t size) const {
+  if (size < kSmallestPunch) return kNone;
+  const Bins& bins = header_.bins[kLarge][true];
+  uint32_t bin = bin_for(size);
+  while (bin > 0 && bins.lists[bin].first == kNone) --bin;
+  const Index warm = bins.lists[bin].first;
+  const Index next = warm == kNone ? kNone : Index(table_[warm].neighbours.next);
+  const bool fits = next != kNone && table_[next].kind == Kind::Cold && table_[warm].size + table_[next].size >= size;
+  return fits ? warm : kNone;
+}
+
 Index Space::grow(uint64_t size) {
   const Arena arena = arena_for(size);
   const uint64_t exact = round_up(size, kSmallestLarge);
@@ -97,6 +108,12 @@ Index Space::add_cold(uint16_t segment, uint64_t offset, uint64_t size, Index be
 
 void Space::carve(Index range, uint64_t size) {
   unlist(range);
+  if (table_[range].size < size) {
+    const Index next = table_[range].neighbours.next;
+    unlist(next);
+    table_[range].kind = table_[next].kind;  // which is what the part beyond `size` must stay
+    absorb_next(range);
+  }
   if (table_[range].size > size) list(split(range, size));
 }
 
@@ -116,17 +133,19 @@ Index Space::split(Index index, uint64_t size) {
   return rest_index;
 }
 
+// Both ranges are unlisted.
+void Space::absorb_next(Index index) {
+  Record& range = table_[index];
+  const Index gone = range.neighbours.next;
+  range.size += table_[gone].size;
+  range.neighbours.next = table_[gone].neighbours.next;
+  if (range.neighbours.next != kNone) table_[range.neighbours.next].neighbours.previous = index;
+  table_.give_back(gone);
+}
+
 // Joins an unlisted range with its neighbours of the same temperature. The result is unlisted.
 Index Space::merge(Index index) {
   const Kind temperature = table_[index].kind;
-  const auto absorb_next = [&](Index first) {
-    Record& range = table_[first];
-    const Index gone = range.neighbours.next;
-    range.size += table_[gone].size;
-    range.neighbours.next = table_[gone].neighbours.next;
-    if (range.neighbours.next != kNone) table_[range.neighbours.next].neighbours.previous = first;
-    table_.give_back(gone);
-  };
   if (const Index next = table_[index].neighbours.next; next != kNone && table_[next].kind == temperature) {
     unlist(next);
     absorb_next(index);
@@ -141,7 +160,6 @@ Index Space::merge(Index index) {
 
 void Space::free(Index block) {
   table_[block].kind = Kind::Warm;  // COMMIT
-  if (table_[block].size > idle_limit()) return cool(block);  // rather than push out every other range
   list(merge(block));
   shed();
 }
@@ -263,8 +281,25 @@ Space::View& Space::view_of(Index range) {
 
 char* Space::enter(Index range) {
   View& view = view_of(range);
+  if (view.mapped.empty()) view.mapped.resize(header_.segments[table_[range].segment].size / kSmallestLarge + 1);
   view.users += 1;
   return view.mapping.as<char>() + table_[range].offset;
+}
+
+bool Space::note_mapped(Index index, uint64_t warm) noexcept {
+  const Record& block = table_[index];
+  if (arena_for(block.size) == kSmall) return true;
+  const auto stretches = views_[block.segment].mapped.begin();
+  const auto first = stretches + block.offset / kSmallestLarge;
+  const auto middle = stretches + (block.offset + warm) / kSmallestLarge;
+  const bool before = std::find(first, middle, false) == middle;
+  std::fill(first, middle, true);
+  std::fill(middle, stretches + (block.offset + block.size) / kSmallestLarge, false);
+  return before;
+}
+
+void Space::forget_mapped() noexcept {
+  for (View& view : views_) std::fill(view.mapped.begin(), view.mapped.end(), false);
 }
 
 bool Space::try_to_map(Index range) try {
@@ -286,7 +321,7 @@ Mapping Space::map(uint64_t offset, uint64_t size) {
 void Space::unmap_unused() noexcept {
   if (!file_.intact()) return;  // they could not be mapped again
   for (View& view : views_) {
-    if (view.users == 0) view.mapping = Mapping();
+    if (view.users == 0) view = View();
   }
 }
 

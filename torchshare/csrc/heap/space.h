@@ -17,9 +17,12 @@ class Space {
 
   // A free range of that temperature with room for `size`, or kNone.
   Index find(Kind temperature, uint64_t size) const;
+  // The largest warm range, if it has room for `size` only together with the cold range after it.
+  Index find_partly_warm(uint64_t size) const;
   // Adds a segment with room for `size`, and returns its cold range.
   Index grow(uint64_t size);
-  // Takes the first `size` bytes of a free range off the lists. They keep its record.
+  // Takes the first `size` bytes of a free range off the lists. They keep its record. If it is too short,
+  // the rest comes from the free range after it.
   void carve(Index range, uint64_t size);
   void free(Index block);
   // Punches out the oldest warm ranges until the limits hold.
@@ -31,6 +34,10 @@ class Space {
   char* enter(Index range);
   void leave(uint16_t segment) noexcept { views_[segment].users -= 1; }
   bool try_to_map(Index range);
+  // Whether this process's page tables cover the first `warm` bytes of an entered block. From now on they
+  // are taken to cover those, and not the rest. It is a hint: a wrong answer only costs time.
+  bool note_mapped(Index block, uint64_t warm) noexcept;
+  void forget_mapped() noexcept;
   void unmap_unused() noexcept;
   uint64_t file_offset(Index range) const;
 
@@ -38,6 +45,7 @@ class Space {
   struct View {
     Mapping mapping;
     uint64_t users = 0;
+    std::vector<bool> mapped;  // for each stretch of kSmallestLarge
   };
 
   View& view_of(Index range);
@@ -45,6 +53,7 @@ class Space {
   Index add_segment(Arena arena, uint64_t size);
   Index add_cold(uint16_t segment, uint64_t offset, uint64_t size, Index before);
   Index split(Index range, uint64_t size);
+  void absorb_next(Index range);
   Index merge(Index range);
   void cool(Index range);
   void punch(Index range, uint64_t from, uint64_t to) const;

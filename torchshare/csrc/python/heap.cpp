@@ -204,7 +204,8 @@ PyObject* heap_allocate(HeapObject* self, PyObject* const* arguments, Py_ssize_t
     const heap::Allocation allocation = self->heap->allocate(length);
     const auto fill = [&] { self->heap->fill(allocation, source); };
     try {
-      length >= kSmallestWithoutGil && (source || allocation.cold) ? without_gil(fill) : fill();
+      const bool ready = !source && allocation.warm == length && allocation.mapped;
+      length >= kSmallestWithoutGil && !ready ? without_gil(fill) : fill();
     } catch (const std::exception&) {
       self->heap->release(allocation.hold.record.index);
       throw;
