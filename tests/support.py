@@ -4,6 +4,7 @@ import contextlib
 import gc
 import multiprocessing
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -123,6 +124,11 @@ def run_script(source, *args, prefix=(), **options):
         script = Path(folder, "script.py")
         script.write_text(textwrap.dedent(source))
         return run_command([*prefix, sys.executable, str(script), *map(str, args)], cwd=folder, **options)
+
+
+def programs_in(page):
+    """The Python code blocks of a page of the manual."""
+    return re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL)
 
 
 def in_namespace(kind, set_up="true"):

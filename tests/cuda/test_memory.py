@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+from tests.support import programs_in
 from torchshare import TorchShareError, TorchShareWarning, cuda
 from torchshare._config import options
 from torchshare._reducers.cuda import reduce_storage
@@ -201,3 +202,10 @@ def test_a_storage_that_torch_has_shared_is_not_cut_off():
     with pytest.raises(TorchShareError, match="Share it before sending"):
         cuda.share(tensor)
     assert allocation_of(tensor) is None
+
+
+@with_cuda_tensors
+def test_the_program_of_the_manual():
+    (program,), names = programs_in("docs/cuda.md"), {}
+    exec(program, names)
+    assert allocation_of(names["batch"]) and allocation_of(names["model"].weight)

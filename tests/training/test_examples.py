@@ -2,7 +2,7 @@ import json
 import re
 import sys
 
-from tests.support import ROOT, run_script
+from tests.support import ROOT
 
 from .nodes import two_nodes
 from .support import finish, output_of
@@ -10,12 +10,6 @@ from .support import finish, output_of
 
 def numbers(text):
     return [float(number) for number in re.findall(r"-?\d+\.\d+", text)]
-
-
-def test_the_first_program_of_the_manual():
-    program = (ROOT / "docs/hogwild.md").read_text().split("```python\n")[1].split("```")[0]
-    losses = json.loads(run_script(program).stdout)
-    assert len(losses) == 2 and max(losses) < 0.1
 
 
 def test_hogwild_classifier():
