@@ -16,12 +16,11 @@ from torch.nn import Module
 from . import _message
 from ._config import options
 from ._message import Message
-from ._reducers import attributes, hooks, kinds, live, rehearsal  # noqa: F401 - kinds completes Table
+from ._reducers import ATOMS, attributes, hooks, kinds, live, rehearsal  # noqa: F401 - kinds completes Table
 from ._reducers.by_value import ByValue
 from ._reducers.table import Table
 from .errors import TorchShareError
 
-_ATOMS = frozenset({bool, int, float, complex, str, bytes, bytearray, type(None)})
 _CHILDREN = ("_modules", "_parameters", "_buffers")
 _MAX_STEPS_AFTER_FAILURE = 200_000
 _LOCAL = "Wrap it in torchshare.Local(factory), which builds one in each process."
@@ -163,16 +162,16 @@ class _Walk:
                 self.failed[id(obj)] = self.seen.pop(id(obj), obj)
                 yield place, error.with_traceback(None)
                 continue
-            stack += [place.child(v, step) for step, v in reversed(steps) if type(v) not in _ATOMS]
+            stack += [place.child(v, step) for step, v in reversed(steps) if type(v) not in ATOMS]
             self._collect_hooks(place)
             if self.optional and isinstance(obj, Tensor):
                 named = attributes.optional(obj).items()
-                later += [place.child(v, f".{n}", optional=True) for n, v in named if type(v) not in _ATOMS]
+                later += [place.child(v, f".{n}", optional=True) for n, v in named if type(v) not in ATOMS]
         yield from self._hook_findings()
 
     def _children(self, obj: Any, *, by_value: bool = False) -> list[Step]:
         cls = type(obj)
-        if cls in _ATOMS:
+        if cls in ATOMS:
             return []
         if cls in (list, tuple):
             return [(f"[{index}]", item) for index, item in enumerate(obj)]
@@ -225,7 +224,7 @@ class _Walk:
 def _entries(entries: Any) -> list[Step]:
     steps: list[Step] = []
     for key, value in entries:
-        label = repr(key) if type(key) in _ATOMS or type(key) is tuple else f"<{type(key).__name__}>"
+        label = repr(key) if type(key) in ATOMS or type(key) is tuple else f"<{type(key).__name__}>"
         steps += [(".keys()", key), (f"[{label}]", value)]
     return steps
 

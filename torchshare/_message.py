@@ -37,6 +37,7 @@ class Message:
     table: Any = None  # the pickler's dispatch table; None if the pickler is not ours
     undo: Undo | None = None
     reachable: object = None  # the last heap that any receiver is known to be able to attach
+    modules: set[int] | None = None  # the ids of the modules so far
     hooks: Any = None  # see _reducers/hooks.py
     detached: frozenset[int] | set[int] = frozenset()  # ids of non-leaf tensors that may go detached
     thread_values: dict[int, dict[str, Any]] | None = None  # of each threading.local, by its id

@@ -27,6 +27,8 @@ class Hold:
         """The adopted object while it lives, else None."""
     def adopt(self, candidate: _T, /) -> _T:
         """Make `candidate` the wrapper unless there is one, in one step. Returns the wrapper."""
+    def disown(self) -> None:
+        """Forget the wrapper."""
     def alone(self) -> bool:
         """Whether nothing but this process pins the record."""
     def name(self) -> bytes:
@@ -57,7 +59,7 @@ class Heap:
         """Whether this process holds any block."""
 
 def create() -> Heap: ...
-def attach(descriptor: int, /) -> Heap: ...
+def attach(descriptor: int, guest: bool = False, /) -> Heap: ...
 def is_dumpable() -> bool: ...
 def origin(ticket: bytes, /) -> tuple[int, int, int]:
     """The ticket's heap id, and the pid and descriptor under which its sender has that heap open."""

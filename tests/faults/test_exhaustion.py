@@ -207,3 +207,26 @@ def test_a_million_live_tensors():
         del tensors
         assert torchshare.stats().blocks == 0
     """)
+
+
+@pytest.mark.parametrize("victim", ["worker", "parent"])
+def test_a_pool_raises_what_keeps_a_task_or_a_result_from_loading(victim):
+    source = """
+        import multiprocessing, os, sys, pytest, torch, torchshare
+
+        def close_the_heap():
+            for entry in list(os.scandir("/proc/self/fd")):
+                if "memfd:torchshare" in os.path.realpath(entry):
+                    os.close(int(entry.name))
+
+        in_worker = sys.argv[1] == "worker"
+        with multiprocessing.get_context("fork").Pool(1, close_the_heap if in_worker else None) as pool:
+            task = (len, torch.ones(3)) if in_worker else (torch.ones, 3)
+            if not in_worker:
+                close_the_heap()
+            for call in (lambda f, x: pool.apply_async(f, (x,)), lambda f, x: pool.map_async(f, [x])):
+                with pytest.raises(torchshare.TorchShareError, match="has closed descriptor"):
+                    call(*task).get(60)
+            assert pool.apply(abs, (-1,)) == 1
+    """
+    run_script(source, victim)

@@ -18,8 +18,8 @@ from tests.support import TIMEOUT, eventually, in_namespace, needs_heap, run_scr
 PACKAGE = os.path.dirname(torchshare.__file__)
 
 
-def interrupted(action, point):
-    """Raise KeyboardInterrupt at that one of the points in torchshare where Python looks for a signal."""
+def interrupted(action, point, then=None):
+    """Raise KeyboardInterrupt, or else call `then`, at that point where torchshare may get a signal."""
     points = itertools.count()
 
     def watch(frame, event, _):
@@ -27,7 +27,9 @@ def interrupted(action, point):
             if frame.f_code.co_flags & inspect.CO_GENERATOR:  # a generator that is being closed cannot raise
                 return
             if next(points) == point:
-                raise KeyboardInterrupt
+                if then is None:
+                    raise KeyboardInterrupt
+                then()
 
     sys.setprofile(watch)
     try:
@@ -36,7 +38,29 @@ def interrupted(action, point):
         return True
     finally:
         sys.setprofile(None)
-    return False
+    return next(points) > point
+
+
+@needs_heap
+def test_a_fork_at_every_point_of_a_move():
+    """The child is what a fork by another thread would make: its move never goes on."""
+    for point in itertools.count():
+        tensor, (near, far) = torch.zeros(4), multiprocessing.Pipe()
+        if not interrupted(tensor.share_memory_, point, then=functools.partial(fork_receiver, far)):
+            break
+        near.send(tensor.fill_(7))
+        assert near.poll(TIMEOUT) and near.recv() == [7] * 4
+        os.waitpid(near.recv(), 0)
+    assert point > 5
+
+
+def fork_receiver(connection):
+    if os.fork() == 0:
+        try:
+            connection.send(connection.recv().tolist())
+            connection.send(os.getpid())
+        finally:
+            os._exit(0)
 
 
 def plain():

@@ -108,6 +108,7 @@ def test_a_queue_prints_the_path_and_goes_on(capfd):
 def test_a_loader_raises_at_the_batch_that_cannot_be_pickled(persistent):
     samples = [0, {"guard": LOCK}, 2, Picky(), 4]
     options = {"num_workers": 2, "persistent_workers": persistent, "timeout": TIMEOUT}
+    options["multiprocessing_context"] = "fork"  # the samples cannot be sent
     loader = DataLoader(samples, None, collate_fn=identity, **options)
     for _ in range(2):
         batches = iter(loader)

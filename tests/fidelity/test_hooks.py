@@ -3,10 +3,12 @@
 import copy
 import functools
 import multiprocessing
+import pickle
 import sys
 import threading
 import types
 import weakref
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -459,9 +461,67 @@ def hooked_identity():
     return module
 
 
-def test_setstate_that_calls_a_hook_is_told_why_it_cannot(peer):
+class Boosted(nn.Identity):
+    def __init__(self):
+        super().__init__()
+        self.factor = 2
+        self.register_forward_hook(self.boost)
+
+    def boost(self, module, args, out):
+        return out * self.factor
+
+
+class WithTarget(nn.Sequential):
+    def __setstate__(self, state):
+        super().__setstate__(state)
+        self[0] = copy.deepcopy(self[0])
+        self[0][0].factor = 3
+        nn.utils.remove_spectral_norm(self[1])
+
+
+def output_and_file(model):
+    return abs(output(model)), b"torchshare" in pickle.dumps(model)
+
+
+def test_setstate_may_use_the_hooks_that_stock_torch_sends(peer):
+    assert peer.call(output, Calling(hooked_identity(), Boosted())) == 4
+    model = WithTarget(nn.Sequential(Boosted(), hooked_identity()), nn.utils.spectral_norm(identity_layer()))
+    assert peer.call(output_and_file, model) == (4, False)
+
+
+def test_setstate_that_calls_a_closure_is_told_why_it_cannot(peer):
+    layer = nn.Identity()
+    layer.register_forward_hook(lambda *_: None)
     with pytest.raises(TorchShareError, match="move the call out of __setstate__"):
-        peer.call(output, Calling(hooked_identity()))
+        peer.call(output, Calling(layer))
+
+
+def test_activation_checkpointing_keeps_its_state_dict_hooks(peer):
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    model = nn.Sequential(checkpoint_wrapper(identity_layer()))
+    assert list(peer.call(nn.Module.state_dict, model)) == ["0.weight"]
+
+
+class Rebuilt(nn.Identity):
+    def __reduce__(self):
+        return Rebuilt, ()
+
+
+class OwnTable(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self._message_hooks = OrderedDict({RemovableHandle(self._forward_hooks).id: lambda x: x + 1})
+
+    def forward(self, x):
+        return next(iter(self._message_hooks.values()))(x)
+
+
+@pytest.mark.parametrize("kind", [Rebuilt, OwnTable])
+def test_hooks_of_a_module_that_is_built_anew_or_has_a_table_of_its_own(peer, kind):
+    module = kind()
+    module.register_forward_hook(lambda module, args, kwargs, out: out * 5, with_kwargs=True)
+    assert peer.call(output, module) == output(module)
 
 
 def clipper():
@@ -486,6 +546,11 @@ def test_registering_a_hook_that_arrived_warns(peer, make, expected):
 def test_registering_another_hook_or_twice_at_home_does_not_warn(peer):
     assert peer.call(register_again, hooked(double), clipper) == 0.5
     assert gradient(hooked(double, double)) == 4
+    assert peer.call(register_again, hooked(scaler(2)), functools.partial(scaler, 3)) == 6
+
+
+def scaler(factor):
+    return lambda grad: grad * factor
 
 
 def accumulate_again(parameter):
@@ -503,3 +568,15 @@ def test_check_agrees_with_a_send():
     lock = threading.Lock()
     assert torchshare.check(hooked(*(make() for make, _ in FORMS.values()))).ok
     assert "would be dropped" in str(torchshare.check(hooked(lambda grad: lock)))
+
+
+def attributes_of(tensor):
+    return {name: type(value).__name__ for name, value in vars(tensor).items()}, tensor.scaler.owner is tensor
+
+
+def test_an_attribute_that_fails_to_load_is_left_out(peer):
+    tensor = hooked()
+    tensor.bad, tensor.names, tensor.scaler = Unloadable(), ["a"], Scaler(2)
+    tensor.scaler.owner = tensor
+    with pytest.warns(TorchShareWarning, match="attribute 'bad' of a Parameter.*not in this process"):
+        assert peer.call(attributes_of, tensor) == ({"names": "list", "scaler": "Scaler"}, True)

@@ -118,3 +118,48 @@ SCRIPT = """
 
 def test_hooks_of_a_script(method):
     assert run_script(SCRIPT, method).stdout == "done\n"
+
+
+def test_top_level_globals_and_defaults_are_the_receivers_own_and_are_not_moved(method):
+    source = """
+        import io, multiprocessing as mp, sys, torch, torchshare
+
+        SMALL, LARGE, LOG, SEEN = torch.ones(1), torch.ones(1 << 20), [], []
+
+        def hook(module, args, out, seen=SEEN, dtype=torch.float64):
+            seen.append(len(LOG))
+            return out + SMALL + LARGE[0]
+
+        def work(model):
+            torch.save(model, io.BytesIO())
+            return model(torch.zeros(1)).item(), SEEN
+
+        if __name__ == "__main__":
+            with mp.get_context(sys.argv[1]).Pool(1) as pool:
+                model = torch.nn.Identity()
+                model.register_forward_hook(hook)
+                LOG.append(bytes(1 << 20))
+                assert pool.apply_async(work, (model,)).get(60) == (2, [0])
+                assert len(mp.reduction.ForkingPickler.dumps(model)) < 10_000
+                assert not SMALL.is_shared() and not LARGE.is_shared()
+    """
+    run_script(source, method)
+
+
+def test_a_worker_that_was_forked_before_a_top_level_definition_gets_a_copy():
+    run_script("""
+        import multiprocessing as mp, torch, torchshare
+
+        def gradient(parameter):
+            parameter.sum().backward()
+            return parameter.grad.item()
+
+        with mp.get_context("fork").Pool(1) as pool:
+            mask, parameter = torch.tensor([3.0]), torch.nn.Parameter(torch.ones(1))
+
+            def masked(grad, bounds=(0, 9)):
+                return (grad * mask).clamp(*bounds)
+
+            parameter.register_hook(masked)
+            assert pool.apply_async(gradient, (parameter,)).get(60) == 3
+    """)

@@ -170,6 +170,7 @@ def test_quantized_modules(peer, kind):
     assert peer.call(evaluate, model, X[None]) == evaluate(model, X[None])
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has retired TorchScript")
 def test_a_script_module_is_refused_by_name(peer):
     with pytest.raises(torchshare.TorchShareError, match="ScriptModule"):
         peer.echo(torch.jit.script(linear()))

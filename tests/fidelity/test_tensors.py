@@ -359,3 +359,20 @@ def test_check_moves_nothing():
     tensors = [QUANTIZED["by channel"](), Doubled(torch.ones(2)), torch.eye(2).to_sparse()]
     assert torchshare.check(tensors).ok
     assert not any(tensor.is_shared() for tensor in tensors)
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_a_parameter_whose_class_the_receiver_lacks_arrives_as_a_plain_one(peer, monkeypatch, named):
+    cls = type("OnlyHere", (torch.nn.Parameter,), {"__module__": __name__})
+    if named:
+        monkeypatch.setitem(globals(), "OnlyHere", cls)
+    with pytest.warns(torchshare.TorchShareWarning, match="class OnlyHere of a Parameter is left out"):
+        assert type(peer.echo(cls(torch.ones(1)))) is torch.nn.Parameter
+
+
+@pytest.mark.skipif(not hasattr(torch.Tensor, "grad_dtype"), reason="this torch has no grad_dtype")
+@pytest.mark.parametrize("dtype", [torch.float32, None])
+def test_the_dtype_of_the_gradient_is_kept(peer, dtype):
+    parameter = torch.nn.Parameter(torch.ones(1, dtype=torch.bfloat16))
+    parameter.grad_dtype = dtype
+    assert peer.echo(parameter).grad_dtype is dtype

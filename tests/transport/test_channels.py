@@ -185,6 +185,7 @@ def test_the_heap_serves_either_strategy(strategy, peer):
     assert settled().blocks == before + 1
 
 
+@needs_heap
 def test_put_moves_storages_before_it_returns():
     queue = multiprocessing.Queue()
     model, tensor = torch.nn.Linear(2, 2), torch.ones(3)
@@ -242,3 +243,27 @@ def test_messages_without_tensors_are_unchanged_on_the_wire(protocol):
 def test_every_protocol_carries_tensors_and_hooks(protocol):
     message = payload()
     assert_doubled(message, double(pickle.loads(ForkingPickler.dumps(message, protocol))))
+
+
+class Sink:
+    def __init__(self):
+        self.tensor = torch.zeros(1)
+
+    def __call__(self, value):
+        self.tensor += value
+
+    def __iter__(self):
+        return iter([-1])
+
+
+def test_a_pool_moves_only_what_it_sends():
+    sink, table = Sink(), {-2: torch.ones(1)}
+    with mp.get_context("fork").Pool(1) as pool:
+        pool.apply_async(abs, (-5,), callback=sink).wait(TIMEOUT)
+        assert (pool.map(abs, table), list(pool.imap(func=abs, iterable=sink))) == ([2], [1])
+    assert sink.tensor == 5 and not sink.tensor.is_shared() and not table[-2].is_shared()
+
+
+def test_pickle_takes_a_connection_as_it_does_on_stock_python():
+    for end in multiprocessing.Pipe():
+        assert b"torchshare" not in pickle.dumps(end)

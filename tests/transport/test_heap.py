@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+import weakref
 from multiprocessing.reduction import ForkingPickler
 
 import numpy
@@ -127,6 +128,29 @@ def test_an_array_exported_before_the_move_stays_readable():
     tensor.share_memory_().add_(1)
     churn = [torch.zeros(MIB) for _ in range(4)]
     assert (array == 5).all() and (tensor == 6).all() and churn
+
+
+SHARERS = [torch.Tensor.share_memory_, lambda tensor: pickle.loads(ForkingPickler.dumps(tensor))]
+
+
+@needs_heap
+@pytest.mark.parametrize("share", SHARERS)
+@pytest.mark.parametrize("export", [None, torch.Tensor.numpy, numpy.asarray, numpy.from_dlpack])
+def test_a_borrowed_buffer_is_kept_only_for_an_exported_array(share, export):
+    source = numpy.ones(4)
+    tensor, alive = torch.from_numpy(source), weakref.ref(source)
+    array = export and export(tensor)
+    del source
+    share(tensor)
+    assert (alive() is not None) == (array is not None)
+
+
+@needs_heap
+def test_resizing_to_nothing_frees_this_processs_share_alone():
+    tensor = torch.ones(4)
+    unread = ForkingPickler.dumps(tensor)
+    assert tensor.untyped_storage().resize_(0).nbytes() == 0
+    assert pickle.loads(unread).tolist() == [1] * 4
 
 
 def test_a_numpy_source_stops_aliasing_as_it_does_on_stock_torch():

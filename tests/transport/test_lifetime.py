@@ -6,6 +6,7 @@ import pickle
 import signal
 import subprocess
 import sys
+from multiprocessing import reduction
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import ForkingPickler
 
@@ -138,6 +139,45 @@ def test_a_program_that_never_imported_torchshare_can_receive():
         assert settled().tickets > 0
         program.communicate(b"\n", timeout=TIMEOUT)
     assert program.returncode == 0 and torch.equal(tensor, -sample())
+
+
+def test_an_end_that_is_passed_as_a_handle_keeps_its_messages():
+    (reader, writer), (near, far) = fork.Pipe(False), fork.Pipe()
+    writer.send(sample())
+    reduction.send_handle(near, reader.fileno(), os.getpid())
+    reader.close()
+    churn()
+    with Connection(reduction.recv_handle(far)) as again:
+        assert torch.equal(again.recv(), sample())
+
+
+def test_the_heaps_of_families_that_have_ended_are_let_go_by_all_who_attached_them():
+    run_script("""
+        import multiprocessing, os
+
+        fork = multiprocessing.get_context("fork")
+        near, far = fork.Pipe()
+
+        def heaps():
+            torchshare.stats()
+            return sum("torchshare" in os.path.realpath(entry) for entry in os.scandir("/proc/self/fd"))
+
+        def stranger():
+            import torch, torchshare
+            far.send(torch.ones(3))
+            far.recv()
+
+        other = fork.Process(target=stranger)
+        other.start()
+        import torch, torchshare
+        with fork.Pool(1) as pool:
+            assert pool.apply(int, (near.recv()[0],)) == 1
+            assert (heaps(), pool.apply(heaps)) == (2, 2)
+            near.send(None)
+            other.join()
+            while (heaps(), pool.apply(heaps)) != (1, 1):  # the kernel may take a moment
+                pass
+    """)
 
 
 def test_bytes_that_were_read_can_be_loaded_after_the_close():

@@ -182,3 +182,20 @@ def test_tensors_go_by_value_to_another_host():
         assert not base.is_shared() and torchshare.stats().blocks == 0
     """
     run_script(source, prefix=in_namespace("--net"))
+
+
+def test_a_backlog_on_torchs_transport_spends_no_descriptors():
+    source = """
+        import concurrent.futures, multiprocessing, resource, torch, torchshare
+
+        resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
+        fork = multiprocessing.get_context("fork")
+        with concurrent.futures.ProcessPoolExecutor(1, fork) as executor:
+            futures = [executor.submit(int, torch.tensor(number)) for number in range(1200)]
+            assert [future.result(60) for future in futures] == list(range(1200))
+        queue = fork.Queue()
+        for number in range(1200):
+            queue.put((torch.tensor(number), bytes(1000)))
+        assert [queue.get(timeout=60)[0].item() for _ in range(1200)] == list(range(1200))
+    """
+    run_script(source, env={"TORCHSHARE_TRANSPORT": "torch"})

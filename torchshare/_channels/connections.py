@@ -11,6 +11,7 @@ import contextlib
 import os
 import socket
 import stat
+import weakref
 from collections.abc import Callable
 from multiprocessing import connection
 from typing import TYPE_CHECKING, Any
@@ -34,9 +35,13 @@ _stock_reduce = connection.reduce_connection  # type: ignore[attr-defined]
 class End:
     """A receiving end's hold on its channel."""
 
-    def __init__(self, hold: Hold) -> None:
+    def __init__(self, hold: Hold, descriptor: int) -> None:
         self.hold = hold
         self.accounted_for = False  # whoever reads bytes here loads them at once, or the channel knows
+        _ends[descriptor] = self
+
+
+_ends: weakref.WeakValueDictionary[int, End] = weakref.WeakValueDictionary()
 
 
 def pipe(stock: Callable[..., Any]) -> Callable[..., Any]:
@@ -47,7 +52,7 @@ def pipe(stock: Callable[..., Any]) -> Callable[..., Any]:
             with contextlib.suppress(TorchShareError):  # then the receiving end is unknown
                 for reader, writer in [(first, second), (second, first)][: 2 if duplex else 1]:
                     hold = heap.open_channel(os.fstat(reader.fileno()).st_ino)
-                    setattr(reader, END, End(hold))
+                    setattr(reader, END, End(hold, reader.fileno()))
                     setattr(writer, _ROUTE, Route(hold.name()))
         return ends
 
@@ -133,6 +138,26 @@ def receiving_bytes(stock: Callable[..., Any]) -> Callable[..., Any]:
     return receive
 
 
+def read_to_load(reader: Any) -> bytes:
+    """The bytes of the next message, for a caller that loads them before it closes `reader`."""
+    end = getattr(reader, END, None)
+    if end is not None:
+        end.accounted_for = True
+    return reader.recv_bytes()
+
+
+def send_handle(stock: Callable[..., None]) -> Callable[..., None]:
+    """A descriptor inside a socket is open in no process, so its channel would look closed."""
+
+    def send_handle(conn: Any, handle: int, destination_pid: int) -> None:
+        if (end := _ends.get(handle)) is not None:
+            with contextlib.suppress(TorchShareError):
+                end.hold.keep_unread()
+        stock(conn, handle, destination_pid)
+
+    return send_handle
+
+
 def close(stock: Callable[[Any], None]) -> Callable[[Any], None]:
     def close(self: Any) -> None:
         try:
@@ -159,6 +184,11 @@ def reduce_connection(conn: Any) -> Reduced:
     return (*reduced, {_ARRIVING: (ticket, route and route.channel)})
 
 
+def get_state(_: object) -> Callable[[Any], Any]:
+    """For pickle and copy, which take the descriptor's number and nothing else."""
+    return lambda self: {name: value for name, value in vars(self).items() if name not in (END, _ROUTE)}
+
+
 def set_state(_: object) -> Callable[[Any, Any], None]:
     def __setstate__(self: Any, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -167,6 +197,6 @@ def set_state(_: object) -> Callable[[Any, Any], None]:
             setattr(self, _ROUTE, Route(channel))
         if ticket is not None:
             with contextlib.suppress(TorchShareError):  # the connection works without it
-                setattr(self, END, End(family.redeem(ticket)))
+                setattr(self, END, End(family.redeem(ticket), self._handle))
 
     return __setstate__

@@ -54,10 +54,11 @@ def _put_simple(queue: Any, obj: Any, found: Found, block: bool, timeout: float 
 
 def _prepared(queue: Any, obj: Any, found: Found) -> Any:
     """What the feeder is to pickle, with its storages moved."""
+    waits = bool(queue._buffer)
     if loader.carries_batches(queue._writer):
-        return obj[0], prepare(found, obj[1], refuse=False)
+        return obj[0], prepare(found, obj[1], refuse=False, waits=waits)
     try:
-        return prepare(found, obj, refuse=True)
+        return prepare(found, obj, refuse=True, waits=waits)
     except TorchShareError as error:
         _diagnose.add_path(error, obj, Message())
         raise

@@ -16,6 +16,7 @@ from torch import Tensor, UntypedStorage
 from torch.nn import Module, RNNBase
 
 from .._extension import native
+from .._heap import family
 from .._reducers import live, module, storage, tensor
 from .._reducers.local import Local
 from .._reducers.table import registered
@@ -94,22 +95,24 @@ actions = _Actions()
 scan = scan_in_python if native is None else native.scan
 
 
-def prepare(found: Found, carrier: Any, *, refuse: bool) -> Any:
+def prepare(found: Found, carrier: Any, *, refuse: bool, waits: bool) -> Any:
     """Move what a scan found, and return `carrier`, wrapped if it has to bring this thread's values.
 
     With `refuse`, a tensor in lists, tuples and dicts that cannot be sent raises. All other failures are
-    left for the pickling to meet again.
+    left for the pickling to meet again. A message that `waits` behind others is moved only into the heap:
+    torch's transport would spend a descriptor on each storage of the whole backlog.
     """
+    move = not waits or family.home() is not None
     thread_locals = []
     for group, may_raise in (found[0], refuse), (found[1], False):
         for item in group:
             try:
                 if isinstance(item, Tensor):
                     if registered.get(type(item), tensor.reduce_tensor) is tensor.reduce_tensor:
-                        tensor.share_ahead(item, may_raise)
+                        tensor.share_ahead(item, may_raise, move)
                 elif isinstance(item, threading.local):
                     thread_locals.append(item)
-                elif item.device.type == "cpu":
+                elif move and item.device.type == "cpu":
                     storage.share(item)
             except TorchShareError:
                 if may_raise:

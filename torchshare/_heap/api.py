@@ -42,7 +42,9 @@ def stats() -> Stats:
     """Take back what dead processes and closed channels held, then report on the family's heap."""
     heap = family.home()
     family.forget_abandoned()
-    return Stats("torch") if heap is None else Stats("heap", **heap.stats())
+    if heap is None:
+        return Stats("torch")
+    return Stats("heap", **{name: count for name, count in heap.stats().items() if name in Stats._fields})
 
 
 def trim() -> None:

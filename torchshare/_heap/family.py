@@ -164,7 +164,7 @@ def forget_abandoned() -> None:
         for heap in list(_others.values()):
             with contextlib.suppress(TorchShareError):
                 stats = heap.stats()
-                if stats["members"] == 1:
-                    heap.trim()
-                    if stats["blocks"] == 0:
+                if stats["members"] in (1, stats["guests"]):
+                    heap.set_limits(0, 0)  # nobody will allocate again, so nothing is kept warm
+                    if stats["tickets"] == 0 and not heap.in_use():
                         del _others[heap.id]

@@ -20,7 +20,7 @@ def attach(identity: int, pid: int, descriptor: int) -> Heap:
     try:
         with contextlib.closing(_descriptors(identity, pid, descriptor)) as candidates:
             for candidate in candidates:
-                heap = native.attach(candidate)
+                heap = native.attach(candidate, True)
                 if heap.id == identity:
                     return heap
     except OSError as error:

@@ -10,7 +10,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import UntypedStorage, frombuffer, uint8
+from torch import Tensor, UntypedStorage, frombuffer, uint8
 
 from .. import _forks
 from ..errors import TorchShareError
@@ -44,8 +44,8 @@ def is_private_file(storage: UntypedStorage) -> bool:
         return False
 
 
-def share(storage: UntypedStorage) -> Hold | None:
-    """Move a CPU storage into the heap, views and all, unless it is there.
+def share(storage: UntypedStorage, tensor: Tensor | None = None) -> Hold | None:
+    """Move a CPU storage into the heap, views and all, unless it is there. `tensor` is a view of it.
 
     Returns its block, or None if it is empty, torch has shared it, or this process has no heap.
     """
@@ -70,18 +70,33 @@ def share(storage: UntypedStorage) -> Hold | None:
             )
         block = heap.allocate(length, address)
         old = frombuffer(block, dtype=uint8).untyped_storage()
-        # The swap comes last, so that an interrupt leaves the storage either as it was or wholly moved.
-        if not storage.resizable():
+        # An interrupt leaves the storage as it was before the swap, and wholly moved after it.
+        if not storage.resizable() and (tensor is None or _users(tensor) != _ALONE):
             block.keepsake = old  # an exported array may point into the old buffer
         storage.__dict__[_BLOCK] = block
-        block.adopt(storage)
         storage._swap_data_ptr_(old)  # type: ignore[attr-defined]
+        block.adopt(storage)  # not before: another thread may fork at any point
     return block
+
+
+def _users(tensor: Tensor) -> tuple[int, int]:
+    """An exported array counts as one more. Storages from torch.load and from_numpy only look exported."""
+    of_storage = torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+    return tensor._use_count(), of_storage  # type: ignore[attr-defined]
+
+
+_ALONE = _users(frombuffer(bytearray(1), dtype=uint8))
 
 
 def mark_empty(storage: UntypedStorage) -> UntypedStorage:
     storage.__dict__[_SHARED_EMPTY] = True
     return storage
+
+
+def let_go(storage: UntypedStorage) -> None:
+    """Make a storage in the heap an empty, private one. Other holders keep the block."""
+    storage._swap_data_ptr_(UntypedStorage(0, device="cpu"))  # type: ignore[attr-defined]
+    storage.__dict__.pop(_BLOCK).disown()
 
 
 def allocate(length: int) -> UntypedStorage | None:

@@ -9,6 +9,9 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+from .. import _message
+from .._reducers import ATOMS
+
 _OPTIONS = ("total", "desc", "unit", "unit_scale", "unit_divisor", "leave", "bar_format")
 _PLAIN_ITERABLES = (range, list, tuple, dict, set, frozenset, str, bytes)
 _OWN_WAY = ("__reduce__", "__getstate__")
@@ -34,10 +37,13 @@ def reduce_bar(stock: Callable[[Any, int], Any]) -> Callable[[Any, int], Any]:
         state = {"postfix": self.postfix, "disable": self.disable}
         if type(self.iterable) in _PLAIN_ITERABLES:
             state["iterable"] = self.iterable
+        elif self.iterable is not None and (message := _message.thread.message) and not message.dry:
+            cause = f"it is a {type(self.iterable).__name__}"
+            _message.leave_out("The iterable of a tqdm bar", cause, "Send it by itself, and wrap it there.")
+        added = {name: value for name, value in vars(self).items() if name not in _fields(base)}
         # A subclass that draws elsewhere, as a notebook's does, cannot work without its display.
         if cls is base or own_display:
-            return make, (), state
-        added = {name: value for name, value in vars(self).items() if name not in _fields(base)}
+            return make, (), state | {name: value for name, value in added.items() if type(value) in ATOMS}
         return make, (), (state | added, {"__class__": cls})
 
     return __reduce_ex__

@@ -18,7 +18,8 @@ Collate = Callable[..., Any]
 
 def collate_tensors(stock: Collate) -> Collate:
     def collate_tensor_fn(batch: Sequence[Tensor], **options: Any) -> Any:
-        return stack(batch) if batch[0].layout in SPARSE else stock(batch, **options)
+        some_sparse = any(getattr(sample, "layout", None) in SPARSE for sample in batch)
+        return stack(batch) if some_sparse else stock(batch, **options)
 
     return collate_tensor_fn
 
@@ -31,7 +32,7 @@ def stack(samples: Sequence[Tensor]) -> Tensor:
     for number, sample in enumerate(samples):
         if getattr(sample, "layout", None) not in SPARSE:
             raise TorchShareError(
-                f"Sample {number} of this batch is not sparse, but sample 0 is. Call to_sparse() on it."
+                f"Sample {number} of this batch is not sparse, but others are. Call to_sparse() on it."
             )
         if sample.shape != samples[0].shape or sample.dense_dim() != samples[0].dense_dim():
             raise TorchShareError(

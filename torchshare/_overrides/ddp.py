@@ -64,6 +64,7 @@ def broadcast(stock: Method) -> Method:
     return _distributed_broadcast_coalesced
 
 
+@torch.no_grad()
 def _broadcast(tensors: list[Tensor], module: Module, group: Any, bucket_size: int, source: int) -> None:
     if not tensors:
         return
@@ -131,7 +132,7 @@ def _resized(tensor: Tensor, entries: int) -> Tensor:
 def _replace(module: Module, old: Tensor, new: Tensor) -> Tensor:
     if isinstance(old, torch.nn.Parameter):
         new = torch.nn.Parameter(new, requires_grad=False)
-    vars(new).update(vars(old))
+    vars(new.requires_grad_(old.requires_grad)).update(vars(old))
     for owner in module.modules():
         tables: tuple[Any, ...] = owner._buffers, owner._parameters
         for table in tables:

@@ -58,6 +58,18 @@ def new(stock: Method) -> Method:
     )
 
 
+def resize(stock: Method) -> Method:
+    """Programs free a tensor's memory by resizing its storage to 0. A block has no other size but its own."""
+
+    def resize_(self: UntypedStorage, size: int) -> UntypedStorage:
+        if size == 0 and storages.block_of(self) is not None:
+            storages.let_go(self)
+            return self
+        return stock(self, size)
+
+    return resize_
+
+
 def leave_heap(stock: Method) -> Method:
     """For the private methods that copy a storage into torch's shared memory."""
 

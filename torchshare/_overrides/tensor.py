@@ -4,10 +4,12 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
-from torch.nn import Module
+from torch.nn import Module, Parameter
 from torch.overrides import has_torch_function_unary
 
+from .._heap import storages
 from .._layouts import SPARSE, buffers
 from .._reducers import hooks, wrapper
 from .._reducers.tensor import watch_if_trained
@@ -29,6 +31,8 @@ def share_memory(stock: Method) -> Method:
     def share_memory_(self: Tensor) -> Tensor:
         parts = _parts(self)
         if not parts:
+            if type(self) in (Tensor, Parameter) and self.is_cpu and self.layout is torch.strided:
+                storages.share(self.untyped_storage(), self)  # which may free more, knowing the tensor
             return stock(self)
         for part in parts:
             part.share_memory_()

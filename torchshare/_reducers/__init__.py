@@ -5,3 +5,6 @@ from typing import Any
 
 Reduced = tuple[Any, ...]
 Reducer = Callable[[Any], Any]
+
+# These hold no other object, and load anywhere.
+ATOMS = frozenset({bool, int, float, complex, str, bytes, type(None)})

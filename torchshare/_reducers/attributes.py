@@ -1,45 +1,62 @@
 """What a tensor carries besides its data: its `__dict__`, slots, or a subclass's own state."""
 
-from typing import Any
+import functools
+from collections import OrderedDict
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from .. import _message
 from .._message import Message
-from . import rehearsal
+from . import ATOMS, hooks, plain, rehearsal
 
-_ATOMS = frozenset({bool, int, float, str, bytes, type(None)})
 REMEDY = "Delete it before sending, make it picklable, or wrap it in torchshare.Local(factory)."
+
+
+class _WithLate(NamedTuple):
+    now: dict[str, Any]
+    late: OrderedDict[str, Any]  # these follow in the trailer
 
 
 def state_of(tensor: Tensor, message: Message, *, essential: bool) -> Any:
     """The state for `set_state`. Unless it is essential, an attribute that cannot go is left out."""
     tensor._clear_non_serializable_cached_data()
-    if essential or _has_own_state(type(tensor)):
+    if essential or has_own_state(type(tensor)):
         return tensor.__getstate__()
     if message.dry:  # nothing here can make the message fail
         return None
     kept = [{n: v for n, v in group.items() if _can_go(tensor, n, v, message)} for group in _groups(tensor)]
+    if type(tensor) in (Tensor, Parameter) and message.table is not None:
+        # Stock torch drops these, so one that the receiver cannot load must not cost it the message.
+        late = OrderedDict((name, value) for name, value in kept[0].items() if not plain.is_plain(value))
+        if late:
+            hooks.note(late, f"a {type(tensor).__name__}", message, hooks.ATTRIBUTE)
+            return _WithLate({name: value for name, value in kept[0].items() if name not in late}, late)
     return tuple(kept) if any(kept) else None
 
 
 def optional(tensor: Tensor) -> dict[str, Any]:
     """The attributes that a send would leave out rather than fail."""
-    if _has_own_state(type(tensor)):
+    if has_own_state(type(tensor)):
         return {}
     named, slots = _groups(tensor)
     return named | slots
 
 
 def set_state(tensor: Tensor, state: Any) -> None:
-    if type(tensor).__setstate__ is not Tensor.__setstate__:
+    if type(state) is _WithLate:
+        vars(tensor).update(state.now)
+        for name, slot in state.late.items():
+            slot.then = functools.partial(vars(tensor).__setitem__, name)
+    elif type(tensor).__setstate__ is not Tensor.__setstate__:
         tensor.__setstate__(state)
     elif state is not None:
         torch._utils._set_obj_state(tensor, state)
 
 
-def _has_own_state(cls: type[Tensor]) -> bool:
+def has_own_state(cls: type[Tensor]) -> bool:
     return cls.__getstate__ is not object.__getstate__ or cls.__setstate__ is not Tensor.__setstate__
 
 
@@ -50,7 +67,7 @@ def _groups(tensor: Tensor) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def _can_go(tensor: Tensor, name: str, value: object, message: Message) -> bool:
-    error = None if type(value) in _ATOMS else rehearsal.failure_of(value, message)
+    error = None if type(value) in ATOMS else rehearsal.failure_of(value, message)
     if error is not None:
         _message.leave_out(f"The attribute {name!r} of a {type(tensor).__name__}", error, REMEDY)
     return error is None

@@ -3,6 +3,9 @@
 cloudpickle does the work, with two differences. A function is bound to the receiver's own module
 globals, not to a copy: only the names that those lack are filled in. And a class of `__main__` is the
 receiver's own class, where it has one of that name; so is a function, where the two are the same.
+
+What the receiver should have of its own goes only as a spare: a copy, which moves no tensor, of something
+small. A forked receiver may be older than the definition.
 """
 
 import contextlib
@@ -17,16 +20,18 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import cloudpickle
+from torch import Tensor
 
 from .. import _message
-from . import Reduced, rehearsal
+from .._layouts import buffers
+from . import ATOMS, Reduced, rehearsal, script
+from .plain import lookup
 from .table import table_for
 
-_MAIN = ("__main__", "__mp_main__")
 _GLOBAL_ACCESS = {dis.opmap[name] for name in ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME")}
 _COPIED = ("__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__", "__dict__")
 _NOT_BORROWED = (str, bytes, types.CodeType)
-_ATOMS = frozenset({bool, int, float, str, bytes, type(None)})
+_LARGEST_SPARE = 256 << 10
 
 _filled: dict[tuple[int, str], int] = {}  # which value was put under a name of which globals, by ids
 _stand_ins: dict[str, dict[str, Any]] = {}  # globals for modules that cannot be imported here
@@ -40,7 +45,9 @@ class ValuePickler(cloudpickle.Pickler):
         self.known, self.borrowed = known, list[Any]()
         self._places: dict[int, int] = {}
         self._namespaces: dict[int, dict[str, Any]] = {}  # for globals that are no module's, by their id
+        self._spares: dict[int, Tensor] = {}  # tensors that go as copies
         self.dispatch_table = table = table_for(protocol)
+        table.by_value = True
         table.update(cloudpickle.Pickler._dispatch_table)
         table[types.CellType] = _reduce_cell
         table[types.MethodType] = _reduce_method
@@ -59,36 +66,54 @@ class ValuePickler(cloudpickle.Pickler):
 
     def failure_of(self, obj: object) -> Exception | None:
         """What pickling `obj` would raise."""
-        pickler = ValuePickler(rehearsal.Sink(), self.proto, self.known)
+        return ValuePickler(rehearsal.Sink(), self.proto, self.known).rehearse(obj)
+
+    def rehearse(self, obj: object) -> Exception | None:
         dry = _message.current().part(dry=True)
-        dry.table = pickler.dispatch_table
-        return rehearsal.attempt(obj, pickler, dry)
+        dry.table = self.dispatch_table
+        return rehearsal.attempt(obj, self, dry)
+
+    def _failure_as_spare(self, obj: object) -> Exception | None:
+        scales = _Scales(self.proto, self.known)
+        error = scales.rehearse(obj)
+        if error is None:
+            self._spares |= scales.private
+        return error
 
     def reducer_override(self, obj: Any) -> Any:
+        if id(obj) in self._spares:
+            return pickle.loads, (pickle.dumps(obj),)
         if type(obj) is types.FunctionType:
             return NotImplemented if _importable(obj) else self._reduce_function(obj)
         if (
             isinstance(obj, type)
             and obj.__module__ == "__main__"
-            and _lookup("__main__", obj.__qualname__) is obj
+            and lookup("__main__", obj.__qualname__) is obj
         ):
             return self._reduce_main_class(obj)
         return super().reducer_override(obj)
 
-    def _reduce_function(self, function: types.FunctionType) -> Reduced:
+    def _reduce_function(self, function: types.FunctionType) -> Any:
+        named = lookup("__main__", function.__qualname__) is function
+        top_level = named and script.defines(
+            vars(sys.modules["__main__"]), function.__qualname__.split(".")[0]
+        )
+        attributes = {name: getattr(function, name) for name in _COPIED}
+        own_state = attributes, function.__closure__
+        if top_level and (_message.current().dry or self._failure_as_spare(own_state) is not None):
+            return NotImplemented  # by name, as pickle sends it
         values, lacking = {}, {}
         if not _message.current().dry:  # the receiver may have them, so no global makes a send fail
             for name in _global_names(function.__code__):
                 if name in function.__globals__:
                     value = function.__globals__[name]
-                    if (error := self.failure_of(value)) is None:
+                    spare = script.defines(function.__globals__, name)
+                    if (error := (self._failure_as_spare if spare else self.failure_of)(value)) is None:
                         values[name] = value
                     else:
                         lacking[name] = f"{type(error).__name__}: {error}"
-        attributes = {name: getattr(function, name) for name in _COPIED}
         state = _FunctionState(attributes, values, lacking, list(_submodules(function.__code__, values)))
-        named = _lookup("__main__", function.__qualname__) is function
-        twin = (function.__qualname__, _likeness(function)) if named else None
+        twin = (function.__qualname__, _likeness(function, top_level), top_level) if named else None
         home = self._home_of(function.__globals__)
         arguments = function.__code__, home, function.__name__, function.__closure__, twin
         return make_function, arguments, state, None, None, fill_function
@@ -108,6 +133,30 @@ class ValuePickler(cloudpickle.Pickler):
         return make_class, (cls.__qualname__, make, arguments), (fill, state), None, None, fill_class
 
 
+class _Scales(ValuePickler):
+    """A rehearsal that fails as soon as the object is too large for a spare."""
+
+    def __init__(self, protocol: int, known: dict[int, Any]) -> None:
+        self.private: dict[int, Tensor] = {}  # the tensors that sending would move
+        self._bytes = 0
+        super().__init__(
+            types.SimpleNamespace(write=lambda data: self._add(memoryview(data).nbytes)), protocol, known
+        )
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, Tensor) and obj.is_cpu and not obj.is_shared():
+            self._add(sum(part.untyped_storage().nbytes() for part in buffers(obj)))
+            self.private[id(obj)] = obj
+            pickle.dumps(obj)
+            return int, ()
+        return super().reducer_override(obj)
+
+    def _add(self, count: int) -> None:
+        self._bytes += count
+        if self._bytes > _LARGEST_SPARE:
+            raise pickle.PicklingError("it is large, and the receiver should have its own")
+
+
 class _FunctionState(NamedTuple):
     attributes: dict[str, Any]
     values: dict[str, Any]  # of the globals that it uses
@@ -115,16 +164,9 @@ class _FunctionState(NamedTuple):
     submodules: list[str]
 
 
-def _lookup(module: str, qualname: str) -> Any:
-    found: Any = sys.modules.get(module)
-    for name in qualname.split("."):
-        found = getattr(found, name, None)
-    return found
-
-
 def _importable(function: types.FunctionType) -> bool:
     module = function.__module__
-    return module not in _MAIN and _lookup(module, function.__qualname__) is function
+    return module not in script.MAIN and lookup(module, function.__qualname__) is function
 
 
 def _is_module(namespace: dict[str, Any]) -> bool:
@@ -133,24 +175,29 @@ def _is_module(namespace: dict[str, Any]) -> bool:
     return name == "__mp_main__" or namespace is own or namespace is _stand_ins.get(name)
 
 
-def _likeness(function: Any) -> list[Any] | None:
-    """Plain data that is equal for two runs of one definition. None if the function has state of its own."""
+def _likeness(function: Any, top_level: bool) -> list[Any] | None:
+    """Plain data that is equal for two runs of one definition. None if the function has state of its own.
+
+    The state of a definition that the receiver has run too is like a global: the receiver's counts.
+    """
     attributes = {**vars(function), **(function.__kwdefaults__ or {})}
     inner = attributes.pop("__wrapped__", None)
     values = [*(function.__defaults__ or ()), *attributes.values()]
-    if any(type(value) not in _ATOMS for value in values):
+    if top_level:
+        values = [value for value in values if type(value) in ATOMS]
+    elif any(type(value) not in ATOMS for value in values):
         return None
     try:
         closed = [cell.cell_contents for cell in function.__closure__ or ()]
     except ValueError:
         return None
     # A decorator such as torch.no_grad() closes over helpers, but a container there is state.
-    if any(type(value) not in _ATOMS and not callable(value) for value in closed):
+    if any(type(value) not in ATOMS and not callable(value) for value in closed):
         return None
-    own = [function.__code__, values, [value for value in closed if type(value) in _ATOMS]]
+    own = [function.__code__, values, [value for value in closed if type(value) in ATOMS]]
     if inner is None:
-        return own if all(type(value) in _ATOMS for value in closed) else None
-    rest = _likeness(inner) if type(inner) is types.FunctionType else None
+        return own if all(type(value) in ATOMS for value in closed) else None
+    rest = _likeness(inner, top_level) if type(inner) is types.FunctionType else None
     return rest and own + rest
 
 
@@ -177,8 +224,8 @@ def _submodules(code: types.CodeType, values: dict[str, Any]) -> Iterator[str]:
         yield from found
 
 
-def _globals_of(name: str) -> dict[str, Any]:
-    if name in _MAIN:
+def globals_of(name: str) -> dict[str, Any]:
+    if name in script.MAIN:
         # A spawned child's __main__ is a copy. The script's functions still see the original.
         main = vars(sys.modules["__main__"])
         for value in list(main.values()):
@@ -192,15 +239,19 @@ def _globals_of(name: str) -> dict[str, Any]:
 
 
 def make_function(
-    code: types.CodeType, home: str | dict[str, Any], name: str, closure: Any, twin: tuple[str, Any] | None
+    code: types.CodeType,
+    home: str | dict[str, Any],
+    name: str,
+    closure: Any,
+    twin: tuple[str, Any, bool] | None,
 ) -> types.FunctionType:
     # Only the receiver's own function can be pickled by name again, as torch.save(model) does.
     if twin is not None and twin[1] is not None:
-        own = _lookup("__main__", twin[0])
-        if type(own) is types.FunctionType and _likeness(own) == twin[1]:
+        own = lookup("__main__", twin[0])
+        if type(own) is types.FunctionType and _likeness(own, twin[2]) == twin[1]:
             return own
     function = types.FunctionType(
-        code, _globals_of(home) if isinstance(home, str) else home, name, None, closure
+        code, globals_of(home) if isinstance(home, str) else home, name, None, closure
     )
     _unfinished.add(function)
     return function
@@ -213,11 +264,7 @@ def fill_function(function: types.FunctionType, state: _FunctionState) -> None:
         for name, value in state.attributes.items():
             setattr(function, name, value)
     for name, value in state.values.items():
-        # A name that an earlier message filled in is not the receiver's own, and must not go stale.
-        if name not in namespace or _filled.get((id(namespace), name)) == id(namespace[name]):
-            namespace[name] = value
-            if _is_module(namespace):
-                _filled[id(namespace), name] = id(value)
+        _fill_global(namespace, name, value)
     for module in state.submodules:
         with contextlib.suppress(ImportError):
             importlib.import_module(module)
@@ -227,8 +274,17 @@ def fill_function(function: types.FunctionType, state: _FunctionState) -> None:
         if name not in namespace and (not owners or owners[-1] == "<locals>"):
             raise pickle.UnpicklingError(
                 f"{function.__qualname__} uses the global {name!r}, which this process lacks and which could "
-                f"not be sent ({reason}). Define it at the top level, or wrap it in torchshare.Local(factory)"
+                f"not be sent ({reason}). Define it at the top level before the process starts, or wrap it "
+                "in torchshare.Local(factory)"
             )
+
+
+def _fill_global(namespace: dict[str, Any], name: str, value: Any) -> None:
+    # A name that an earlier message filled in is not the receiver's own, and must not go stale.
+    if name not in namespace or _filled.get((id(namespace), name)) == id(namespace[name]):
+        namespace[name] = value
+        if _is_module(namespace):
+            _filled[id(namespace), name] = id(value)
 
 
 def _reduce_method(method: Any) -> Reduced:
@@ -267,11 +323,14 @@ def fill_cell(cell: types.CellType, state: tuple[Any]) -> None:
 
 
 def make_class(qualname: str, make: Any, arguments: Any) -> type:
-    own = _lookup("__main__", qualname)
-    if isinstance(own, type) and _filled.get((id(_globals_of("__main__")), qualname)) != id(own):
+    own = lookup("__main__", qualname)
+    if isinstance(own, type) and _filled.get((id(globals_of("__main__")), qualname)) != id(own):
         return own
     cls = make(*arguments)
     _unfinished.add(cls)
+    if qualname.isidentifier():  # so that pickle and torch.save find it here
+        for namespace in (globals_of("__main__"), vars(sys.modules["__main__"])):
+            _fill_global(namespace, qualname, cls)
     return cls
 
 

@@ -21,7 +21,7 @@ def describe(tensor: Tensor, message: Message) -> View:
     source: Any = tensor.untyped_storage()
     block = None
     if tensor.is_cpu and not (message.dry or message.route.remote):
-        block = storages.share(source)
+        block = storages.share(source, tensor)
     if block is not None:
         source = message.issue(block)  # spares the pickler a second reducer
     elif source.nbytes() == 0 and tensor.numel() and not tensor.is_meta:

@@ -4,14 +4,18 @@ Torch keeps hooks in OrderedDicts that their owners and handles refer to. In a m
 a slot for each hook, and the hooks follow in a trailer after the message's object. By then every object of
 the message is known, so a hook that closes over one of them gets the receiver's. Each hook is a pickle of
 its own within the trailer, so one that cannot be loaded takes neither the message nor other hooks with it.
+A hook that is sure to load needs none of that, and stays in its place, where a `__setstate__` can use it.
 """
 
+import contextlib
 import functools
 import io
+import operator
 import pickle
+import types
 import warnings
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -22,12 +26,14 @@ from .. import _message
 from .._config import options
 from .._message import Message
 from ..errors import TorchShareError, TorchShareWarning
-from . import Reduced, salvage
+from . import ATOMS, Reduced, plain, salvage
 
 REMEDY = (
     "Register it in the receiver instead, and mark it with torch.utils.hooks.unserializable_hook; "
     "or wrap what it cannot take along in torchshare.Local(factory)."
 )
+# What a table holds. A Local's factory and a tensor's attributes travel as hooks do.
+TENSOR_HOOK, MODULE_HOOK, FACTORY, ATTRIBUTE = "tensor hook", "module hook", "factory", "attribute"
 _TENSOR_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _ARRIVED = "_torchshare_arrived"
 
@@ -35,16 +41,42 @@ _ARRIVED = "_torchshare_arrived"
 class Noted(NamedTuple):
     table: OrderedDict[Any, Any]
     owner: str
-    required: bool  # a failure is an error
+    kind: str
+
+    @property
+    def required(self) -> bool:
+        """Whether a failure is an error."""
+        return self.kind == FACTORY
+
+    def describe(self, key: Any, hook: Any) -> str:
+        if self.kind == ATTRIBUTE:
+            return f"The attribute {key!r} of {self.owner}"
+        return f"The hook {name_of(hook)} on {self.owner}"
 
 
 class Slot:
     """Keeps a hook's place while its message loads, for a `__setstate__` that removes or copies hooks."""
 
     hook: Any
+    then: Callable[[Any], object] | None = None  # is given what arrives
+    name: tuple[str, str] | None = None  # of a function, which may be here before the trailer is
+
+    def __init__(self, hook: Any) -> None:
+        if (
+            type(hook) is types.FunctionType
+            and plain.lookup(hook.__module__ or "", hook.__qualname__) is hook
+        ):
+            self.name = hook.__module__, hook.__qualname__
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if getattr(self, "hook", None) is not None:  # it was copied during the load, and now goes into a file
+            return operator.getitem, ([self.hook], 0)
+        return super().__reduce_ex__(protocol)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not hasattr(self, "hook"):
+            if self.name and (function := plain.lookup(*self.name)):
+                return function(*args, **kwargs)
             raise TorchShareError(
                 "A hook, or the factory of a Local, was called while its message was still being loaded. "
                 "They arrive last: move the call out of __setstate__, to the first use."
@@ -72,26 +104,32 @@ class Hooks:
         self.pending: list[Pending] = []
 
 
-def note(table: Any, owner: str, message: Message, *, required: bool = False) -> None:
+def note(table: Any, owner: str, message: Message, kind: str) -> None:
     """Have the hooks in `table` follow in the trailer, if the pickler meets it."""
     if message.table is None or type(table) is not OrderedDict:
         return
     if message.hooks is None:
         message.hooks = Hooks()
     message.table[OrderedDict] = _reduce_table
-    message.hooks.noted.setdefault(id(table), Noted(table, owner, required))
+    message.hooks.noted.setdefault(id(table), Noted(table, owner, kind))
 
 
 def _reduce_table(table: OrderedDict[Any, Any]) -> Any:
-    hooks = _message.current().hooks
+    message = _message.current()
+    hooks = message.hooks
     noted = hooks and hooks.noted.get(id(table))
     if not noted:
         return table.__reduce__()
     items = list(table.items())
-    pending = [Pending(noted, key, hook, Slot()) for key, hook in items if noted.required or travels(hook)]
-    hooks.pending += pending
+    entries = []
+    for key, hook in items:
+        if noted.kind == MODULE_HOOK and not _is_marked(hook) and plain.is_plain(hook, message.modules or ()):
+            entries.append((key, hook))
+        elif noted.kind in (FACTORY, ATTRIBUTE) or travels(hook):
+            entries.append((key, slot := Slot(hook)))
+            hooks.pending.append(Pending(noted, key, hook, slot))
     last_id = max((key for key, _ in items if type(key) is int), default=-1)
-    return make_table, (last_id,), None, None, ((entry.key, entry.slot) for entry in pending)
+    return make_table, (last_id,), None, None, iter(entries)
 
 
 def make_table(last_id: int) -> OrderedDict[Any, Any]:
@@ -101,11 +139,12 @@ def make_table(last_id: int) -> OrderedDict[Any, Any]:
 
 
 def travels(hook: Any) -> bool:
-    return not any(
-        hasattr(layer, "__torch_unserializable__")
-        or (getattr(layer, "__module__", None) or "").startswith("torch.distributed.")
-        for layer in _layers(hook)
-    )
+    owners = (getattr(layer, "__module__", None) or "" for layer in _layers(hook))
+    return not _is_marked(hook) and not any(owner.startswith("torch.distributed.") for owner in owners)
+
+
+def _is_marked(hook: Any) -> bool:
+    return any(hasattr(layer, "__torch_unserializable__") for layer in _layers(hook))
 
 
 def _layers(hook: Any) -> Iterator[Any]:
@@ -124,7 +163,7 @@ def reduce_handle(handle: RemovableHandle) -> Any:
     """A handle may come before its owner in a message, and must still find the same table."""
     message = _message.current()
     if options.hooks:
-        note(handle.hooks_dict_ref(), "its owner", message)
+        note(handle.hooks_dict_ref(), "its owner", message, TENSOR_HOOK)
     return handle.__reduce_ex__(message.table.protocol)
 
 
@@ -143,7 +182,7 @@ def of_tensor(tensor: Tensor, message: Message) -> dict[str, Any] | None:
             _message.leave_out(f"A hook on {owner}", "this pickler is not ForkingPickler", remedy)
         return None
     for table in tables.values():
-        note(table, owner, message)
+        note(table, owner, message, TENSOR_HOOK)
     return tables
 
 
@@ -185,7 +224,20 @@ def warn_if_arrived(table: Any, hook: Any) -> None:
 def _same(first: Any, second: Any) -> bool:
     # What went by value is another object here, with the same code.
     codes = [getattr([*_layers(hook)][-1], "__code__", None) or type(hook) for hook in (first, second)]
-    return bool(codes[0] == codes[1]) and name_of(first) == name_of(second)
+    return (
+        codes[0] == codes[1] and name_of(first) == name_of(second) and _settings(first) == _settings(second)
+    )
+
+
+def _settings(hook: Any) -> list[Any]:
+    """The plain values that tell two hooks from one factory apart."""
+    values = [*hook.args, *hook.keywords.values()] if type(hook) is functools.partial else []
+    for cell in getattr(hook, "__closure__", None) or ():
+        with contextlib.suppress(ValueError):
+            values.append(cell.cell_contents)
+    return [
+        value for value in (*values, *(getattr(hook, "__defaults__", None) or ())) if type(value) in ATOMS
+    ]
 
 
 def trailer(message: Message, known: dict[int, Any]) -> "Trailer":
@@ -199,7 +251,7 @@ def trailer(message: Message, known: dict[int, Any]) -> "Trailer":
     pieces = []
     try:
         for noted, key, hook, slot in message.hooks.pending:  # grows if a hook holds a tensor with hooks
-            what = f"The hook {name_of(hook)} on {noted.owner}"
+            what = noted.describe(key, hook)
             error = None if noted.required else pickler.failure_of(hook)
             if error is not None:
                 _message.leave_out(what, error, REMEDY)
@@ -236,6 +288,8 @@ def load_trailer(data: bytes, pieces: list[str | None], borrowed: list[Any]) -> 
 
 def _fill(table: OrderedDict[Any, Any], key: Any, slot: Slot, *, hook: Any) -> None:
     slot.hook = hook
+    if slot.then is not None and hook is not None:
+        slot.then(hook)
     if table.get(key) is not slot:
         return
     if hook is None:

@@ -8,7 +8,7 @@ import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, final
 
 from .. import _forks, _message
 from ..errors import TorchShareError
@@ -23,6 +23,7 @@ _known: weakref.WeakValueDictionary[bytes, Local[Any]] = weakref.WeakValueDictio
 _kept: list[object] = []
 
 
+@final
 class Local(Generic[T]):
     """Stands for a file, lock or connection in an object that is sent to other processes.
 
@@ -36,6 +37,9 @@ class Local(Generic[T]):
                 "for example Local(lambda: open('log.txt', 'a'))."
             )
         self._set_up(os.urandom(16), OrderedDict(factory=factory), arrived=False)
+
+    def __init_subclass__(cls) -> None:
+        raise TypeError("Only a Local's factory travels, so it has no subclasses: keep one in an attribute.")
 
     def _set_up(self, identity: bytes, recipe: OrderedDict[str, Any], *, arrived: bool) -> None:
         self._identity, self._recipe, self._arrived = identity, recipe, arrived
@@ -70,7 +74,7 @@ class Local(Generic[T]):
 
 def reduce_local(local: Local[Any]) -> Reduced:
     # The factory follows as a hook does, since it may close over the object that holds this Local.
-    hooks.note(local._recipe, "a Local", _message.current(), required=True)
+    hooks.note(local._recipe, "a Local", _message.current(), hooks.FACTORY)
     return make_local, (local._identity, local._recipe)
 
 

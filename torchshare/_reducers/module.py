@@ -1,11 +1,11 @@
 """Modules. They pickle as they always do; this adds their hooks, and what torch's own pickling loses."""
 
 import sys
+from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
-from torch.jit import ScriptModule
 from torch.nn import Module, RNNBase
 from torch.nn.utils import parametrize
 from torch.nn.utils.spectral_norm import SpectralNorm
@@ -15,61 +15,58 @@ from .. import _message
 from .._config import options
 from .._message import Message
 from ..errors import TorchShareError
-from . import Reduced, hooks
+from . import Reduced, hooks, plain
 
-_HOOK_TABLES = (
-    "_forward_pre_hooks",
-    "_forward_hooks",
-    "_backward_pre_hooks",
-    "_backward_hooks",
-    "_state_dict_pre_hooks",
-    "_state_dict_hooks",
-    "_load_state_dict_pre_hooks",
-    "_load_state_dict_post_hooks",
-)
 _HOOK_OPTIONS = (
     "_forward_pre_hooks_with_kwargs",
     "_forward_hooks_with_kwargs",
     "_forward_hooks_always_called",
     "_is_full_backward_hook",
 )
+_SCRIPT_MODULE = plain.lookup("torch.jit._script", "ScriptModule") or ()  # torch is retiring it
 _QUANTIZED_CONV = "torch.ao.nn.quantized.modules.conv"
-_GRAPH_MODULES = ("torch.fx.graph_module", "torch.fx._lazy_graph_module")
 
 
 def reduce_module(module: Module) -> Any:
     message, cls = _message.current(), type(module)
-    _note_hooks(module, message)
+    tables = _note_hooks(module, message)
     if is_parametrized(cls):
         return _reduce_parametrized(module)
-    if cls.__reduce_ex__ is object.__reduce_ex__:
-        if _home_of(cls.__reduce__) in _GRAPH_MODULES:
-            return _reduce_graph_module(module)
-        if cls.__reduce__ is object.__reduce__:
-            if _home_of(cls.__getstate__) == _QUANTIZED_CONV:
-                return _reduce_quantized_conv(module)
-            if cls.__getstate__ is Module.__getstate__ and isinstance(module, ScriptModule):
-                raise TorchShareError(
-                    "A ScriptModule keeps its state inside TorchScript, which cannot be pickled. Send the "
-                    "eager module and script it there, or use torchshare.Local(lambda: torch.jit.load(path))."
-                )
+    if cls.__reduce_ex__ is not object.__reduce_ex__ or cls.__reduce__ is not object.__reduce__:
+        return _with_hooks(module.__reduce_ex__(message.table.protocol), module, tables)
+    if _module_name(cls.__getstate__) == _QUANTIZED_CONV:
+        return _reduce_quantized_conv(module)
+    if cls.__getstate__ is Module.__getstate__ and isinstance(module, _SCRIPT_MODULE):
+        raise TorchShareError(
+            "A ScriptModule keeps its state inside TorchScript, which cannot be pickled. Send the "
+            "eager module and script it there, or use torchshare.Local(lambda: torch.jit.load(path))."
+        )
     return module.__reduce_ex__(message.table.protocol)
 
 
-def _home_of(method: object) -> str | None:
+def _module_name(method: object) -> str | None:
     return getattr(method, "__module__", None)
 
 
-def _note_hooks(module: Module, message: Message) -> None:
+def _note_hooks(module: Module, message: Message) -> dict[str, Any]:
+    """Returns the tables that hold hooks: torch's, and those that libraries such as PyG keep in its way."""
+    if message.modules is None:
+        message.modules = set()
+    message.modules.add(id(module))
     state = vars(module)
-    for name in _HOOK_TABLES if options.hooks else ():
-        if state.get(name):
-            hooks.note(state[name], f"a {type(module).__name__} module", message)
+    tables = {
+        name: table
+        for name, table in (state.items() if options.hooks else ())
+        if type(table) is OrderedDict and table and name.endswith("_hooks") and type(next(iter(table))) is int
+    }
+    for table in tables.values():
+        hooks.note(table, f"a {type(module).__name__} module", message, hooks.MODULE_HOOK)
     for name in _recomputed(module) if state.get("_forward_pre_hooks") else ():
         if isinstance(tensor := state.get(name), Tensor) and not tensor.is_leaf:
             if not isinstance(message.detached, set):
                 message.detached = set()
             message.detached.add(id(tensor))
+    return tables
 
 
 def _recomputed(module: Module) -> Iterator[str]:
@@ -84,7 +81,7 @@ def _recomputed(module: Module) -> Iterator[str]:
 
 def is_parametrized(cls: type) -> bool:
     """Whether this is the class that `register_parametrization` makes for one module."""
-    return _home_of(vars(cls).get("__getstate__")) == parametrize.__name__
+    return _module_name(vars(cls).get("__getstate__")) == parametrize.__name__
 
 
 def _reduce_parametrized(module: Module) -> Reduced:
@@ -120,11 +117,17 @@ def fill_quantized_conv(module: Module, state: tuple[dict[str, Any], Any]) -> No
     module.__setstate__(state[1])
 
 
-def _reduce_graph_module(module: Module) -> Reduced:
-    """Torch.fx builds a new module from the state, and gives that one empty hook tables."""
-    tables = {name: vars(module)[name] for name in (*_HOOK_TABLES, *_HOOK_OPTIONS)}
-    return *module.__reduce__(), tables, None, None, fill_graph_module
+def _with_hooks(reduced: Any, module: Module, tables: dict[str, Any]) -> Any:
+    """A module that reduces itself, as those of torch.fx and torch.compile do, may be built anew without."""
+    if not tables or isinstance(reduced, str):
+        return reduced
+    tables |= {name: vars(module).get(name) for name in _HOOK_OPTIONS}
+    make, arguments, state, items, entries, setter = (*reduced, None, None, None, None)[:6]
+    return make, arguments, (state, tables, setter), items, entries, fill_with_hooks
 
 
-def fill_graph_module(module: Module, tables: dict[str, Any]) -> None:
-    vars(module).update(tables)
+def fill_with_hooks(module: Module, state: tuple[Any, dict[str, Any], Any]) -> None:
+    own, tables, setter = state
+    if own is not None:
+        (setter or type(module).__setstate__)(module, own)
+    vars(module).update({name: table for name, table in tables.items() if not vars(module).get(name)})

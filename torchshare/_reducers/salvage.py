@@ -10,6 +10,8 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
+from . import ATOMS
+
 _TO_MARK = None
 # The opcodes that combine objects, and how many they take from the stack.
 _MAKERS = {
@@ -32,7 +34,6 @@ _FILLERS = {
     pickle.ADDITEMS: _TO_MARK,
     pickle.BUILD: 1,
 }
-_ATOMS = frozenset({bool, int, float, str, bytes, type(None)})
 
 # The Python unpickler, because its opcodes can be replaced.
 _Unpickler: Any = pickle._Unpickler
@@ -93,12 +94,12 @@ class Loader(_Unpickler):
     def link(self, parts: Sequence[Any], holder: object) -> None:
         # In a cycle, an object is complete before one of its parts, which may yet fail.
         for part in parts:
-            if type(part) not in _ATOMS:
+            if type(part) not in ATOMS:
                 self._holders[id(part)].append((part, holder))
 
     def spoil(self, obj: object, error: Any) -> None:
         pending = [obj]
         for obj in pending:
-            if id(obj) not in self._spoiled and type(obj) not in _ATOMS:
+            if id(obj) not in self._spoiled and type(obj) not in ATOMS:
                 self._spoiled[id(obj)] = obj, error
                 pending += [holder for _, holder in self._holders.pop(id(obj), ())]

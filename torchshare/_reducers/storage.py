@@ -4,7 +4,7 @@ import ctypes
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from torch import UntypedStorage
+from torch import Tensor, UntypedStorage
 from torch.multiprocessing import reductions
 
 from .. import _message
@@ -22,10 +22,10 @@ _torch_share = UntypedStorage.share_memory_
 on_block: list[Callable[[], None]] = []
 
 
-def share(storage: UntypedStorage) -> None:
+def share(storage: UntypedStorage, tensor: Tensor | None = None) -> None:
     """Put a storage into shared memory in place, by the transport that this process has."""
     if storage.device.type == "cpu":
-        if storages.share(storage) is not None or storage.filename is not None:
+        if storages.share(storage, tensor) is not None or storage.filename is not None:
             return
         if storage.nbytes() == 0:
             storages.mark_empty(storage)

@@ -20,6 +20,7 @@ _DEFAULTS = [methodcaller("__reduce_ex__", protocol) for protocol in range(pickl
 
 class Table(dict[type, Reducer]):
     protocol = pickle.DEFAULT_PROTOCOL
+    by_value = False  # its pickler sends classes and functions that have no name
     # Finds torchshare's reducer for a class that is not registered. The reducers themselves make tables,
     # so _reducers/kinds.py, which knows them all, puts it here.
     inherited: Callable[[type], Reducer | None]

@@ -13,7 +13,7 @@ from .._heap import storages
 from .._layouts import SPARSE, buffers
 from .._message import Message
 from ..errors import TorchShareError
-from . import Reduced, attributes, hooks, nested, quantized, sparse, wrapper
+from . import Reduced, attributes, hooks, nested, parameter_class, quantized, sparse, wrapper
 from . import storage as _storage
 from .dense import describe, make_dense
 
@@ -79,8 +79,15 @@ def _reduce_whole(tensor: Tensor, message: Message, requires_grad: bool) -> Redu
     if not message.dry:
         watch_if_trained(tensor)
     state = attributes.state_of(tensor, message, essential=wraps), hooks.of_tensor(tensor, message)
-    identity = type(tensor), requires_grad, tensor.is_conj(), tensor.is_neg()
+    cls = parameter_class.reference_to(type(tensor), message)
+    identity = cls, requires_grad, tensor.is_conj(), tensor.is_neg(), _gradient_dtype(tensor)
     return make_tensor, (make, arguments, *identity), state, None, None, set_state
+
+
+def _gradient_dtype(tensor: Tensor) -> tuple[torch.dtype | None, ...]:
+    """Empty unless it was set. None allows any."""
+    chosen = getattr(tensor, "grad_dtype", tensor.dtype) if tensor.is_leaf else tensor.dtype
+    return () if chosen is tensor.dtype else (chosen,)
 
 
 def _reduce_memory(tensor: Tensor, message: Message) -> Reduced:
@@ -103,7 +110,7 @@ def _refuse_by_name(tensor: Tensor) -> None:
         kind, remedy = "A ZeroTensor has no memory", "Send tensor.clone()"
     elif forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
         kind, remedy = "A dual tensor's tangent cannot cross", "Send the parts from unpack_dual()"
-    elif any(getattr(tensor, "names", ())):
+    elif hasattr(torch._C.TensorBase, "names") and any(tensor.names):  # type: ignore[attr-defined]
         kind, remedy = "A named tensor's names cannot cross", "Send tensor.rename(None)"
     else:
         return
@@ -111,7 +118,7 @@ def _refuse_by_name(tensor: Tensor) -> None:
 
 
 def make_tensor(
-    make: Any, arguments: Any, cls: type[Tensor], requires_grad: bool, conj: bool, neg: bool
+    make: Any, arguments: Any, cls: type[Tensor], requires_grad: bool, conj: bool, neg: bool, grad_dtype: Any
 ) -> Tensor:
     # A tensor made in inference mode could never be trained.
     with (
@@ -127,6 +134,8 @@ def make_tensor(
             tensor = Tensor._make_subclass(cls, tensor, requires_grad)
         elif requires_grad:
             tensor.requires_grad = True
+        if grad_dtype:
+            (tensor.grad_dtype,) = grad_dtype
         watch_if_trained(tensor)
     return tensor
 
@@ -142,11 +151,11 @@ def watch_if_trained(tensor: Tensor) -> None:
         _sparse_step.watch(tensor)
 
 
-def share_ahead(tensor: Tensor, refuse: bool) -> None:
-    """Move now what pickling the tensor would move. With `refuse`, a non-leaf tensor raises."""
+def share_ahead(tensor: Tensor, refuse: bool, move: bool) -> None:
+    """With `move`, move now what pickling the tensor would. With `refuse`, a non-leaf tensor raises."""
     if type(tensor) is Tensor and not tensor.requires_grad and _dispatch_keys(tensor).raw_repr() in _PLAIN:
         storage = tensor.untyped_storage()
-        if storages.share(storage) is None:
+        if move and storages.share(storage, tensor) is None:
             _storage.share(storage)
         return
     with DisableTorchFunctionSubclass():
@@ -155,5 +164,5 @@ def share_ahead(tensor: Tensor, refuse: bool) -> None:
         if not tensor.is_cpu or reduces_itself(type(tensor)) or wrapper.is_wrapper(tensor):
             return
         _refuse_by_name(tensor)
-        for part in buffers(tensor):
-            _storage.share(part.untyped_storage())
+        for part in buffers(tensor) if move else ():
+            _storage.share(part.untyped_storage(), part)

@@ -252,13 +252,15 @@ void Heap::set_limits(uint64_t max_bytes, uint64_t max_idle_bytes) {
 Stats Heap::stats() {
   sweep(true);
   Lock lock(*this);
-  uint64_t members = 0;
+  uint64_t members = 0, guests = 0;
   for (uint32_t member = 0; member < header_.member_end; ++member) {
     const State state = header_.members[member].state;
-    members += state == State::Process || (state == State::Immortal && file_.locked(member));
+    const bool lives = state == State::Process || (state == State::Immortal && file_.locked(member));
+    members += lives;
+    guests += lives && header_.members[member].guest;
   }
-  return {header_.used_bytes, header_.idle_bytes, file_.resident_bytes(), header_.blocks,
-          header_.tickets,    members,            header_.max_bytes,      header_.max_idle_bytes};
+  return {header_.used_bytes, header_.idle_bytes, file_.resident_bytes(), header_.blocks, header_.tickets,
+          members, guests, header_.max_bytes, header_.max_idle_bytes};
 }
 
 void Heap::trim() {

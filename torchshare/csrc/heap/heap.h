@@ -34,14 +34,14 @@ struct Seat {
 };
 
 struct Stats {
-  uint64_t used_bytes, idle_bytes, resident_bytes, blocks, tickets, members, max_bytes, max_idle_bytes;
+  uint64_t used_bytes, idle_bytes, resident_bytes, blocks, tickets, members, guests, max_bytes, max_idle_bytes;
 };
 
 class Heap {
  public:
   static std::unique_ptr<Heap> create();
-  // `descriptor` stays the caller's.
-  static std::unique_ptr<Heap> attach(int descriptor);
+  // `descriptor` stays the caller's. A guest belongs to another family, and so do its forks.
+  static std::unique_ptr<Heap> attach(int descriptor, bool guest = false);
   ~Heap();
 
   uint64_t id() const { return header_.identity.id; }
@@ -92,7 +92,7 @@ class Heap {
     Descriptor description;
   };
 
-  explicit Heap(File file);
+  Heap(File file, bool guest);
   static std::mutex& process_mutex();
   static void before_fork() noexcept;
   static void after_fork_in_parent() noexcept;
@@ -128,6 +128,7 @@ class Heap {
   Header& header_;
   Space space_;
 
+  const bool guest_;
   uint32_t me_ = kNobody;
   int32_t pid_;
   Mapping anchor_;

@@ -122,6 +122,7 @@ enum class State : uint8_t { Free, Process, Seat, Immortal };
 
 struct Member {
   Cell<State> state;  // truth
+  Cell<bool> guest;   // of another family; only a hint for when guests may leave
   Cell<int32_t> pid;  // only a hint for looking into /proc
 };
 

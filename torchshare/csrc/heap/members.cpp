@@ -32,13 +32,20 @@ std::unique_ptr<Heap> Heap::create() {
   if (TEMP_FAILURE_RETRY(getrandom(&id, sizeof id, 0)) != sizeof id) throw Error("getrandom is not available.");
   File file = File::create(id);
   Table::format(file, id);
-  return std::unique_ptr<Heap>(new Heap(std::move(file)));
+  return std::unique_ptr<Heap>(new Heap(std::move(file), false));
 }
 
-std::unique_ptr<Heap> Heap::attach(int descriptor) { return std::unique_ptr<Heap>(new Heap(File::open(descriptor))); }
+std::unique_ptr<Heap> Heap::attach(int descriptor, bool guest) {
+  return std::unique_ptr<Heap>(new Heap(File::open(descriptor), guest));
+}
 
-Heap::Heap(File file)
-    : file_(std::move(file)), table_(file_), header_(table_.header()), space_(file_, table_), pid_(getpid()) {
+Heap::Heap(File file, bool guest)
+    : file_(std::move(file)),
+      table_(file_),
+      header_(table_.header()),
+      space_(file_, table_),
+      guest_(guest),
+      pid_(getpid()) {
   Lock lock(*this);
   if (header_.chunk_count == 0) table_.add_chunk();
   join();
@@ -69,6 +76,7 @@ Heap::Slot Heap::claim_slot(State state) {
     if (member.state != State::Free || !File::lock(description, number)) continue;
     header_.member_end = std::max<uint32_t>(header_.member_end, number + 1);
     member.pid = 0;
+    member.guest = guest_;
     member.state = state;  // COMMIT
     return {number, std::move(description)};
   }

@@ -174,6 +174,11 @@ PyObject* hold_adopt(HoldObject* self, PyObject* candidate) {
   return winner;
 }
 
+PyObject* hold_disown(HoldObject* self, PyObject*) {
+  Py_CLEAR(self->wrapper);
+  Py_RETURN_NONE;
+}
+
 PyObject* hold_name(HoldObject* self, PyObject*) { return name_of(self->heap, self->hold.record); }
 
 PyObject* hold_keep_unread(HoldObject* self, PyObject*) {
@@ -261,9 +266,10 @@ PyObject* heap_stats(HeapObject* self, PyObject*) {
     heap::Stats s;
     without_gil([&] { s = self->heap->stats(); });
     using K = unsigned long long;
-    return Py_BuildValue("{sKsKsKsKsKsKsKsK}", "used_bytes", K(s.used_bytes), "idle_bytes", K(s.idle_bytes),
+    return Py_BuildValue("{sKsKsKsKsKsKsKsKsK}", "used_bytes", K(s.used_bytes), "idle_bytes", K(s.idle_bytes),
                          "resident_bytes", K(s.resident_bytes), "blocks", K(s.blocks), "tickets", K(s.tickets),
-                         "members", K(s.members), "max_bytes", K(s.max_bytes), "max_idle_bytes", K(s.max_idle_bytes));
+                         "members", K(s.members), "guests", K(s.guests), "max_bytes", K(s.max_bytes),
+                         "max_idle_bytes", K(s.max_idle_bytes));
   });
 }
 
@@ -289,10 +295,10 @@ PyObject* create(PyObject*, PyObject*) {
   return guarded([] { return wrap(Heap::create()); });
 }
 
-PyObject* attach(PyObject*, PyObject* number) {
-  const int descriptor = PyLong_AsLong(number);
-  if (PyErr_Occurred()) return nullptr;
-  return guarded([&] { return wrap(Heap::attach(descriptor)); });
+PyObject* attach(PyObject*, PyObject* arguments) {
+  int descriptor, guest = false;
+  if (!PyArg_ParseTuple(arguments, "i|p", &descriptor, &guest)) return nullptr;
+  return guarded([&] { return wrap(Heap::attach(descriptor, guest)); });
 }
 
 PyObject* is_dumpable(PyObject*, PyObject*) { return PyBool_FromLong(prctl(PR_GET_DUMPABLE) == 1); }
@@ -313,6 +319,7 @@ PyMethodDef hold_methods[] = {
     method("issue", hold_issue, METH_O),
     method("wrapper", hold_wrapper, METH_NOARGS),
     method("adopt", hold_adopt, METH_O),
+    method("disown", hold_disown, METH_NOARGS),
     method("name", hold_name, METH_NOARGS),
     method("keep_unread", hold_keep_unread, METH_NOARGS),
     method("alone", hold_alone, METH_NOARGS),
@@ -357,7 +364,7 @@ PyType_Slot heap_slots[] = {
 
 PyMethodDef functions[] = {
     method("create", create, METH_NOARGS),
-    method("attach", attach, METH_O),
+    method("attach", attach, METH_VARARGS),
     method("is_dumpable", is_dumpable, METH_NOARGS),
     method("origin", origin, METH_O),
     {},

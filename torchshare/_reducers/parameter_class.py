@@ -1,0 +1,48 @@
+"""A subclass of Parameter that the receiver cannot find. Stock torch sends a Parameter, so this does too."""
+
+import importlib
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Parameter
+
+from .. import _message
+from .._message import Message
+from . import Reduced, attributes, plain
+
+
+def reference_to(cls: type[Tensor], message: Message) -> Any:
+    """What arrives as `cls`, or with a warning as Parameter."""
+    if cls is Parameter or Parameter not in cls.__mro__ or attributes.has_own_state(cls):
+        return cls
+    if (
+        message.dry
+        or getattr(message.table, "by_value", True)
+        or cls.__torch_dispatch__ is not Tensor.__torch_dispatch__
+    ):
+        return cls
+    if plain.lookup(cls.__module__, cls.__qualname__) is cls:
+        return _Name(cls)
+    return _plain_parameter(cls.__qualname__, "pickle cannot find it by its name")
+
+
+class _Name:
+    def __init__(self, cls: type) -> None:
+        self.cls = cls
+
+    def __reduce__(self) -> Reduced:
+        return find_class, (self.cls.__module__, self.cls.__qualname__)
+
+
+def find_class(module: str, qualname: str) -> type[Tensor]:
+    try:
+        importlib.import_module(module)
+    except ImportError as error:
+        return _plain_parameter(qualname, error)
+    return plain.lookup(module, qualname) or _plain_parameter(qualname, f"{module} has no such name here")
+
+
+def _plain_parameter(name: str, cause: object) -> type[Tensor]:
+    remedy = "It arrives as a plain Parameter. Define the class at the top level of a module."
+    _message.leave_out(f"The class {name} of a Parameter", cause, remedy)
+    return Parameter

@@ -1,0 +1,64 @@
+"""What any receiver can load, and is sure to pickle: it may stand inside a message, not in its trailer."""
+
+import functools
+import sys
+import types
+from collections.abc import Container
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module, Parameter
+from torch.nn.modules.module import _WrappedHook
+
+from . import ATOMS
+
+_DEPTH = 6
+_LEAVES = ATOMS | {torch.dtype, torch.device, torch.Size, Tensor, Parameter}
+
+
+def is_plain(value: Any, modules: Container[int] = (), depth: int = _DEPTH) -> bool:
+    """`modules` has the ids of the modules that are in the message already."""
+    if type(value) in _LEAVES:
+        return not isinstance(value, Tensor) or value.is_leaf
+    if isinstance(value, Module):
+        return id(value) in modules
+    parts = _parts(value) if depth else None
+    return parts is not None and all(is_plain(part, modules, depth - 1) for part in parts)
+
+
+def _parts(value: Any) -> list[Any] | None:
+    """What else has to be plain, or None if `value` cannot be."""
+    cls = type(value)
+    if cls in (tuple, list):
+        return [*value]
+    if cls is dict:
+        return [*value, *value.values()]
+    if cls is functools.partial:
+        return [value.func, value.args, value.keywords]
+    if cls is _WrappedHook:
+        return [value.hook, value.module() if value.with_module else None]
+    if cls is types.MethodType:
+        by_name = getattr(type(value.__self__), getattr(value, "__name__", ""), None) is value.__func__
+        return (
+            [value.__self__]
+            if by_name and value.__name__ not in getattr(value.__self__, "__dict__", ())
+            else None
+        )
+    if cls is types.FunctionType:
+        return [] if _is_torchs(value, "torch.") else None
+    # The hooks of weight_norm, spectral_norm and prune.
+    return [vars(value)] if _is_torchs(cls, "torch.nn.utils.") and hasattr(value, "__dict__") else None
+
+
+def _is_torchs(definition: Any, package: str) -> bool:
+    module = definition.__module__ or ""
+    return module.startswith(package) and lookup(module, definition.__qualname__) is definition
+
+
+def lookup(module: str, qualname: str) -> Any:
+    """What has that name in a module that is imported, or None."""
+    found: Any = sys.modules.get(module)
+    for name in qualname.split("."):
+        found = getattr(found, name, None)
+    return found
