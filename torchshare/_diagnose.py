@@ -23,6 +23,7 @@ from .errors import TorchShareError
 
 _CHILDREN = ("_modules", "_parameters", "_buffers")
 _MAX_STEPS_AFTER_FAILURE = 200_000
+_AT = "It is at "
 _LOCAL = "Wrap it in torchshare.Local(factory), which builds one in each process."
 
 Step = tuple[str, Any]  # how to get to an object, and the object
@@ -91,19 +92,19 @@ def check(obj: object) -> Report:
     return Report(problems)
 
 
-def add_path(error: Exception, obj: object, message: Message) -> None:
+def add_path(error: Exception, obj: object, message: Message, root: str = "message") -> None:
     """Say in the error's own text where in `obj` it arose."""
-    if isinstance(error, RecursionError | MemoryError):
+    if isinstance(error, RecursionError | MemoryError) or _AT in str(error):
         return
     walk = _Walk(message.part(dry=True), optional=False, steps=_MAX_STEPS_AFTER_FAILURE)
     text = str(error)
     places = (
-        place for place, found in walk.findings(obj) if (type(found), str(found)) == (type(error), text)
+        place for place, found in walk.findings(obj, root) if (type(found), str(found)) == (type(error), text)
     )
     place = next(places, None)
     if place is None or place.parent is None:
         return
-    addition = f"It is at {place.path()}. {_remedy(place, error)}".rstrip()
+    addition = f"{_AT}{place.path()}. {_remedy(place, error)}".rstrip()
     if error.args == (text,):
         error.args = (f"{_sentence(text)} {addition}",)
     if addition not in str(error):  # its text is not its one argument
@@ -144,10 +145,10 @@ class _Walk:
         self.failed: dict[int, Any] = {}
         self.hooks: list[tuple[Place, Any]] = []
 
-    def findings(self, root: object) -> Iterator[Any]:
+    def findings(self, root: object, name: str = "message") -> Iterator[Any]:
         """Yields each place that fails with its error, and with a remedy where the place does not tell."""
         # What may be left out comes last, since an object that is also essential counts as that.
-        stack, later = [Place(root, None, "message", False)], list[Place]()
+        stack, later = [Place(root, None, name, False)], list[Place]()
         while (stack or later) and self.steps > 0:
             place = (stack or later).pop()
             obj = place.obj

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 import torchshare
+from torchshare._layouts import buffers
 
 _LARGEST = 4 << 20
 _NOISE = torch.randint(256, (2 * _LARGEST,), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
@@ -48,7 +49,7 @@ def _tensor(rng: random.Random) -> torch.Tensor:
     kind = rng.random()
     if kind < 0.15:
         tensor = rng.choice(_SPARSE).clone()
-        values = _buffers(tensor)[-1]
+        values = buffers(tensor)[-1]
         values.copy_(_noise(values.numel(), rng).view(values.shape))
         return tensor
     # Every power of two is as likely as any other, but the large ones are kept rare.
@@ -60,21 +61,11 @@ def _tensor(rng: random.Random) -> torch.Tensor:
     return tensor.view(2, -1).T[1:] if kind > 0.85 else tensor
 
 
-def _buffers(tensor: torch.Tensor) -> list[torch.Tensor]:
-    if tensor.layout is torch.strided:
-        return [tensor]
-    if tensor.is_sparse:
-        return [tensor._indices(), tensor._values()]
-    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
-        return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
-    return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
-
-
 def checksum(tensors: list[torch.Tensor]) -> int:
     """Of every byte of every storage, and of the way each tensor views it."""
     total = 0
     for tensor in tensors:
-        for part in _buffers(tensor):
+        for part in buffers(tensor):
             form = type(tensor), tensor.layout, part.dtype, part.shape, part.stride(), part.storage_offset()
             storage = part.untyped_storage()
             content = (ctypes.c_char * _LARGEST).from_address(storage.data_ptr())

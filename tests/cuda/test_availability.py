@@ -30,7 +30,7 @@ import sys
 sys.modules["torchshare._native"] = None
 import torch, torchshare.cuda as cuda, torchshare._reducers.cuda
 torch.version.cuda = "13.0"
-assert not cuda.is_available() and not cuda._supports(0) and not cuda._driver.started()
+assert not cuda.is_available() and not cuda._driver.supports(0) and not cuda._driver.started()
 cuda.empty(1)
 """
     assert "CUDA is unavailable: the C++ extension is missing" in python("-c", script).stderr
@@ -45,7 +45,7 @@ def test_without_a_gpu_the_selftest_says_why_and_fails():
 @simulated
 def test_with_a_cpu_build_of_torch():
     torch.version.cuda = None
-    assert not cuda.is_available() and not cuda._supports("cuda:0")
+    assert not cuda.is_available() and not cuda._driver.supports("cuda:0")
     with pytest.raises(TorchShareError, match="CUDA is unavailable: this build of torch"):
         cuda.empty(3)
     assert trace() == []
@@ -64,8 +64,8 @@ def test_with_a_driver_and_no_gpu():
 def test_a_device_without_support_is_told_apart():
     os.environ["SIMULATED_GPUS"] = "svds"
     assert cuda.is_available()
-    assert [cuda._supports(index) for index in range(5)] == [True, False, False, True, False]
-    assert cuda._supports(torch.device("cuda")) and not cuda._supports("cpu")
+    assert [cuda._driver.supports(index) for index in range(5)] == [True, False, False, True, False]
+    assert cuda._driver.supports(torch.device("cuda")) and not cuda._driver.supports("cpu")
     with pytest.raises(TorchShareError, match="cuda:1 cannot share memory"):
         cuda.empty(3, device=1)
     tensors = [torch.ones(2, device="cuda:0"), torch.ones(2, device="cuda:2")]

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from torchshare._training.averaging import Replica
+from torchshare._training.averaging import Replica, replicas_of
 
 
 class IdleOtherHost:
@@ -45,3 +45,14 @@ def test_rounding_does_not_make_a_row_look_touched(changed, dtype):
     weights[:changed] += torch.randn(changed, 8, generator=generator)
     one_round(replica, IdleOtherHost(lambda: None))
     assert replica.changed_rows().tolist() == []
+
+
+@pytest.mark.parametrize("alias", [torch.t, lambda w: w[1:], lambda w: w[0].expand(3, 2), lambda w: w[:, 1]])
+def test_memory_with_two_names_is_averaged_once(alias):
+    weights = torch.zeros(4, 2)
+    replicas = replicas_of([weights, alias(weights)])
+    weights += 4
+    changed = [replica.changed_rows() for replica in replicas]
+    for replica, rows in zip(replicas, changed, strict=True):
+        replica.average(rows, [len(rows), 0], IdleOtherHost(lambda: None))
+    assert len(replicas) == 1 and weights.eq(2).all()

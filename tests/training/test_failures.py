@@ -118,7 +118,8 @@ def test_no_process_and_no_named_semaphore_outlives_the_parent(start_method, end
 def test_a_script_without_a_main_guard_is_told_so(tmp_path):
     script = tmp_path / "unguarded.py"
     script.write_text(
-        "import torch, torchshare\ntorchshare.hogwild(print, torch.ones(1), workers=1, start_method='spawn')"
+        "import torch, torchshare\n"
+        "torchshare.hogwild(print, torch.ones(1), args=(bytes(1 << 22),), workers=1, start_method='spawn')"
     )
     with program([sys.executable, script]) as process:
         last_line = process.communicate(timeout=WAIT_S)[1].splitlines()[-1]
@@ -156,6 +157,11 @@ def test_bad_arguments_are_named_and_leave_the_model_as_it_was(options, error, t
 
 def test_an_argument_that_cannot_be_sent_starts_no_worker():
     before = multiprocessing.active_children()
-    with pytest.raises(TypeError, match="lock"):
+    with pytest.raises(TypeError, match=r"lock.*It is at hogwild\(\)\.args\[0\]"):
         torchshare.hogwild(print, Tiny(), args=(threading.Lock(),), start_method="forkserver")
     assert set(multiprocessing.active_children()) <= set(before)
+
+
+def test_a_daemon_is_told_that_it_cannot_have_workers():
+    with multiprocessing.get_context("fork").Pool(1) as pool, pytest.raises(RuntimeError, match="daemonic"):
+        pool.apply_async(torchshare.hogwild, (print, torch.ones(1))).get(WAIT_S)

@@ -234,3 +234,25 @@ def test_state_that_workers_make_for_themselves_is_named():
         torchshare.TorchShareWarning, match=r"Adam cannot be shared \(exp_avg, exp_avg_sq, step\)"
     ):
         torchshare.hogwild(thaw_and_train, model, optimizer=optim.Adam(model.parameters()), workers=2)
+
+
+def cycle_with_closures(model, optimizer):
+    schedule = optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=5)
+    for _ in range(4):
+        optimizer.zero_grad()
+        optimizer.step(lambda: model.table(torch.tensor([1])).square().sum().backward())
+        schedule.step()
+
+
+@pytest.mark.parametrize("make", [optim.RMSprop, partial(optim.SGD, momentum=0.9, nesterov=True)])
+def test_a_scheduler_of_the_momentum_and_steps_with_a_closure(make):
+    sparse = make is not optim.RMSprop
+    plain, shared = Tiny(sparse), Tiny(sparse)
+    cycle_with_closures(plain, make(plain.parameters()))
+    torchshare.hogwild(
+        lambda w: cycle_with_closures(w.model, w.optimizer),
+        shared,
+        optimizer=make(shared.parameters()),
+        workers=1,
+    )
+    assert_same_weights(shared, plain, rtol=0, atol=1e-6)

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 import torchshare
 from torchshare._training import cpus
 
-from .support import Tiny, output_of, run_steps, source, train, wait_until
+from .support import Tiny, output_of, source, train, wait_until
 
 START_METHODS = pytest.mark.parametrize("start_method", ["fork", "forkserver"])
 pytestmark = pytest.mark.filterwarnings("error::torchshare.TorchShareWarning")
@@ -91,7 +91,7 @@ def test_a_worker_runs_a_data_loader_with_workers_of_its_own(start_method):
     dataset = TensorDataset(torch.arange(9))
 
     def work(worker):
-        loader = DataLoader(worker.shard(dataset), batch_size=2, num_workers=1, collate_fn=lambda rows: rows)
+        loader = DataLoader(worker.shard(dataset), batch_size=2, num_workers=1, collate_fn=list)
         return [int(row[0]) for batch in loader for row in batch]
 
     assert run(work, start_method=start_method) == [[0, 2, 4, 6, 8], [1, 3, 5, 7]]
@@ -121,17 +121,28 @@ def test_the_model_may_be_a_container():
 def test_a_worker_from_an_older_fork_server_has_the_parents_settings(monkeypatch):
     run(draw, workers=1, start_method="forkserver")
     monkeypatch.setenv("TRAINING_TEST", "new")
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     torch.set_default_dtype(torch.float64)
+
+    def settings(_):
+        return os.environ["TRAINING_TEST"], torch.ones(1).dtype, torch.backends.mkldnn.enabled
+
     try:
-        seen = run(lambda _: (os.environ["TRAINING_TEST"], torch.ones(1).dtype), start_method="forkserver")
+        assert run(settings, start_method="forkserver") == [("new", torch.float64, False)] * 2
     finally:
         torch.set_default_dtype(torch.float32)
-    assert seen == [("new", torch.float64)] * 2
+
+
+def test_a_forked_worker_can_use_a_fork_server_after_its_parent_has():
+    def load(_=None):
+        return list(DataLoader(range(2), None, num_workers=1, multiprocessing_context="forkserver"))
+
+    assert load() == run(load, workers=1)[0] == [0, 1]
 
 
 def test_definitions_of_a_notebook_go_to_workers_and_come_back_under_every_start_method():
     code = """
-        import dataclasses, torch, torchshare
+        import dataclasses, io, torch, torchshare
 
         STEP = 0.5
 
@@ -149,6 +160,7 @@ def test_definitions_of_a_notebook_go_to_workers_and_come_back_under_every_start
 
         def work(worker):
             assert isinstance(worker.model, Net)
+            torch.save(worker.model, io.BytesIO())
             worker.model(worker.rank).backward()
             worker.model.weight.data[worker.rank] += worker.model.weight.grad[worker.rank]
             return Result(worker.rank)
@@ -162,58 +174,6 @@ def test_definitions_of_a_notebook_go_to_workers_and_come_back_under_every_start
         print(model.weight.tolist(), model(0).item())
     """
     assert output_of(source(code)) == "[1.5, 1.5] 3.0\n"
-
-
-class Rebinding(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.register_buffer("total", torch.zeros(2))
-
-    def forward(self, x):
-        self.total = self.total + x
-
-
-def test_a_rebound_buffer_comes_back_and_is_named_if_workers_could_not_share_it():
-    model = Rebinding()
-    run(lambda worker: worker.model(1), model, workers=1)
-    assert model.total.tolist() == [1, 1]
-    with pytest.warns(torchshare.TorchShareWarning, match=r"its own model\.total"):
-        run(lambda worker: worker.model(1), model)
-    with pytest.warns(torchshare.TorchShareWarning, match=r"model\.total is lost"):
-        run(lambda worker: worker.model(torch.ones(3, 2)), model, workers=1)
-
-
-def test_a_write_to_an_argument_that_fork_has_copied_is_named():
-    def count(worker, data, counts):
-        counts[worker.rank] += data.sum()
-
-    data, counts = torch.ones(3), torch.zeros(2)
-    with pytest.warns(torchshare.TorchShareWarning, match=r"wrote to args\[1\] is lost"):
-        run(count, args=(data, counts))
-    run(count, args=(data, torchshare.share(counts)))
-    assert counts.tolist() == [3, 3]
-
-
-def test_an_optimizer_among_the_arguments_is_shared():
-    model = Tiny()
-    optimizer = torch.optim.Adam(model.parameters())
-    run(
-        lambda worker, optimizer: run_steps(worker.model, optimizer, range(2)),
-        model,
-        args=(optimizer,),
-        workers=1,
-    )
-    assert optimizer.state[model.table.weight]["step"] == 2
-
-
-def replace_data(model):
-    model.table.weight.data = model.table.weight.data * 2
-
-
-@pytest.mark.parametrize("change", [replace_data, nn.Module.double])
-def test_training_a_private_copy_is_an_error(change):
-    with pytest.raises(torchshare.WorkerError, match=r"private copy of model\.table\.weight"):
-        run(lambda worker: change(worker.model))
 
 
 @pytest.mark.parametrize(

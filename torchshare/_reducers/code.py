@@ -104,7 +104,7 @@ class ValuePickler(cloudpickle.Pickler):
             return NotImplemented  # by name, as pickle sends it
         values, lacking = {}, {}
         if not _message.current().dry:  # the receiver may have them, so no global makes a send fail
-            for name in _global_names(function.__code__):
+            for name in global_names(function.__code__):
                 if name in function.__globals__:
                     value = function.__globals__[name]
                     spare = script.defines(function.__globals__, name)
@@ -208,7 +208,7 @@ def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
             yield from _codes(constant)
 
 
-def _global_names(code: types.CodeType) -> dict[str, None]:
+def global_names(code: types.CodeType) -> dict[str, None]:
     steps = (step for inner in _codes(code) for step in dis.get_instructions(inner))
     return dict.fromkeys(step.argval for step in steps if step.opcode in _GLOBAL_ACCESS)
 

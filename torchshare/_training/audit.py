@@ -1,7 +1,6 @@
 """Finds out, when a worker ends, whether what it trained was still the shared memory."""
 
 import warnings
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -9,10 +8,15 @@ from torch.optim import Optimizer
 
 from .._layouts import values_of
 from ..errors import TorchShareError, TorchShareWarning
-from . import counters, optimizer_state
+from . import counters, optimizer_state, reach
 from .contents import contents_of, parameters_of
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
+_REMEDY = (
+    "Update parameters in place (p.sub_(x) or p.copy_(x), not p.data = x), and move, convert or extend the "
+    "model before hogwild()."
+)
+_SPARSE_REMEDY = "Step a sparse parameter with an optimizer, or write to p.detach().values()."
 
 
 class PrivateState(NamedTuple):
@@ -21,74 +25,86 @@ class PrivateState(NamedTuple):
     value: Any
 
 
-class Findings(NamedTuple):
-    copied_buffers: list[str]  # rebound, and then copied to the shared ones
-    lost_buffers: list[str]  # rebound to something that does not fit there
-    written_arguments: list[str]  # private copies, made by the fork
+class OptimizerFindings(NamedTuple):
     private_state: list[PrivateState]
     counters: counters.Counters
 
 
-class Audit:
-    def __init__(self, model: Any, optimizer: Optimizer | None, args: tuple[Any, ...]) -> None:
-        self.arguments = {path: (tensor, tensor._version) for path, tensor in _private_arguments(args)}
-        self.model = model
-        self.optimizer = optimizer
-        contents = contents_of(model, "model")
-        self.buffers = {path: buffer.detach() for path, buffer in contents.buffers.items()}
-        self.stepped = parameters_of(optimizer) if optimizer else []
-        self.counters = counters.read(optimizer) if optimizer else {}
-        shared = [*contents.tensors.values(), *(optimizer_state.tensors(optimizer) if optimizer else ())]
-        # Holding the memory keeps its addresses from being used again.
-        self.memory = {_address(tensor): values_of(tensor) for tensor in shared}
+class Findings(NamedTuple):
+    copied_buffers: list[str]  # rebound, and then copied to the shared ones
+    lost_buffers: list[str]  # rebound to something that does not fit there
+    written_copies: list[str]  # tensors outside the model that are this process's own
+    optimizers: list[OptimizerFindings]
 
-    def finish(self) -> Findings:
+
+class Audit:
+    def __init__(self, model: Any, optimizers: list[Optimizer], fn: Any, args: tuple[Any, ...]) -> None:
+        self.model = model
+        contents = contents_of(model, "model")
+        others = reach.tensors_of(reach.reachable(fn, args, contents))
+        self.copies = {path: (tensor, tensor._version) for path, tensor in others if _is_private(tensor)}
+        self.buffers = {path: buffer.detach() for path, buffer in contents.buffers.items()}
+        self.optimizers = [(each, parameters_of(each), counters.read(each)) for each in optimizers]
+        state = [tensor for optimizer in optimizers for tensor in optimizer_state.tensors(optimizer)]
+        # Holding the memory keeps its addresses from being used again.
+        self.memory = {_address(tensor): values_of(tensor) for tensor in (*contents.tensors.values(), *state)}
+
+    def finish(self, with_values: bool) -> Findings:
         """Raise if a parameter is private. Copy rebound buffers to the shared ones."""
         contents = contents_of(self.model, "model")
-        if private := [path for path, tensor in contents.parameters.items() if not self._is_shared(tensor)]:
+        if private := {path: p for path, p in contents.parameters.items() if not self._is_shared(p)}:
+            sparse = all(parameter.layout != torch.strided for parameter in private.values())
             raise TorchShareError(
                 f"This worker trained a private copy of {', '.join(private)}, which no other process sees. "
-                "Update parameters in place (p.sub_(x) or p.copy_(x), not p.data = x), step sparse ones with "
-                "an optimizer, and move, convert or extend the model before hogwild()."
+                + (_SPARSE_REMEDY if sparse else _REMEDY)
             )
-        counted = counters.changed(self.optimizer, self.counters) if self.optimizer else {}
-        written = [path for path, (tensor, version) in self.arguments.items() if tensor._version != version]
-        findings = Findings([], [], written, self._private_state(), counted)
-        for path, buffer in contents.buffers.items():
-            if not self._is_shared(buffer):
-                copied = _copy_back(buffer, self.buffers.get(path))
-                (findings.copied_buffers if copied else findings.lost_buffers).append(path)
+        written = [path for path, (tensor, version) in self.copies.items() if tensor._version != version]
+        findings = Findings(
+            [], [], written, [self._of_optimizer(*each, with_values) for each in self.optimizers]
+        )
+        # All are read before any is written, since one may have been rebound to another's memory.
+        rebound = {
+            path: b.detach().clone() for path, b in contents.buffers.items() if self._is_rebound(path, b)
+        }
+        for path, buffer in rebound.items():
+            copied = _copy_back(buffer, self.buffers.get(path))
+            (findings.copied_buffers if copied else findings.lost_buffers).append(path)
         return findings
 
     def _is_shared(self, value: Any) -> bool:
         return isinstance(value, torch.Tensor) and _address(value) in self.memory
 
-    def _private_state(self) -> list[PrivateState]:
-        if self.optimizer is None:
-            return []
-        positions = {id(parameter): position for position, parameter in enumerate(self.stepped)}
-        return [
-            PrivateState(positions[id(parameter)], name, value)
-            for parameter, name, value in optimizer_state.entries(self.optimizer)
+    def _is_rebound(self, path: str, buffer: torch.Tensor) -> bool:
+        return (
+            _view(buffer) != _view(self.buffers[path])
+            if path in self.buffers
+            else not self._is_shared(buffer)
+        )
+
+    def _of_optimizer(
+        self, optimizer: Optimizer, stepped: list[torch.Tensor], before: counters.Counters, with_values: bool
+    ) -> OptimizerFindings:
+        positions = {id(parameter): position for position, parameter in enumerate(stepped)}
+        private = [
+            PrivateState(positions[id(parameter)], name, value if with_values else None)
+            for parameter, name, value in optimizer_state.entries(optimizer)
             if id(parameter) in positions and not self._is_shared(value)
         ]
+        return OptimizerFindings(private, counters.changed(optimizer, before))
 
 
-def _private_arguments(args: tuple[Any, ...]) -> Iterator[tuple[str, torch.Tensor]]:
-    # Not inside containers, which may be whole datasets.
-    for position, argument in enumerate(args):
-        if isinstance(argument, torch.Tensor | torch.nn.Module):
-            for path, tensor in contents_of(argument, f"args[{position}]").tensors.items():
-                if (
-                    type(tensor) in _PLAIN
-                    and tensor.is_cpu
-                    and not (tensor.is_inference() or tensor.is_shared())
-                ):
-                    yield path, tensor
+def _is_private(tensor: torch.Tensor) -> bool:
+    ordinary = type(tensor) in _PLAIN and tensor.is_cpu and not (tensor.is_inference() or tensor.is_mkldnn)
+    return ordinary and not tensor.is_shared()
 
 
 def _address(tensor: torch.Tensor) -> int:
     return values_of(tensor).untyped_storage().data_ptr()
+
+
+def _view(tensor: torch.Tensor) -> tuple[Any, ...]:
+    values = values_of(tensor)
+    return (_address(tensor),) if values.is_nested else (values.data_ptr(), values.shape, values.stride())
 
 
 def _copy_back(buffer: torch.Tensor, shared: torch.Tensor | None) -> bool:
@@ -96,23 +112,23 @@ def _copy_back(buffer: torch.Tensor, shared: torch.Tensor | None) -> bool:
         return False
     if buffer.layout != torch.strided or shared.layout != torch.strided:
         return False
-    shared.copy_(buffer.detach())
+    shared.copy_(buffer)
     return True
 
 
-def act_on(findings: list[Findings], optimizer: Optimizer | None, known_private: set[str]) -> None:
+def act_on(findings: list[Findings], optimizers: list[Optimizer], known_private: set[str]) -> None:
     """In the parent: take over what the workers kept to themselves, where possible, and say what it was."""
     notes = _notes_on_tensors(findings)
-    if optimizer is not None:
+    for number, optimizer in enumerate(optimizers):
+        by_rank = [found.optimizers[number] for found in findings]
         stepped = parameters_of(optimizer)
-        for entry in findings[0].private_state:
+        for entry in by_rank[0].private_state:
             optimizer.state[stepped[entry.parameter]][entry.name] = entry.value
-        counters.write(optimizer, findings[0].counters)
-        names = {entry.name for found in findings for entry in found.private_state}
-        names |= {str(place) for found in findings for place in found.counters}
-        if len(findings) > 1 and (
-            names := {n for n in names if not optimizer_state.covers(known_private, n)}
-        ):
+        counters.write(optimizer, by_rank[0].counters)
+        names = {entry.name for found in by_rank for entry in found.private_state}
+        names |= {str(place) for found in by_rank for place in found.counters}
+        names = {name for name in names if not optimizer_state.covers(known_private, name)}
+        if len(findings) > 1 and names:
             notes.append(optimizer_state.describe_private(optimizer, names))
     for note in notes:
         warnings.warn(note, TorchShareWarning, stacklevel=3)
@@ -131,9 +147,9 @@ def _notes_on_tensors(findings: list[Findings]) -> list[str]:
             f"What the workers assigned to {', '.join(paths)} is lost, since it does not fit the shared "
             "buffer. Give a buffer its final shape and dtype before hogwild(), and update it in place."
         )
-    if paths := sorted({path for found in findings for path in found.written_arguments}):
+    if paths := sorted({path for found in findings for path in found.written_copies}):
         notes.append(
-            f"What the workers wrote to {', '.join(paths)} is lost, since a forked worker has its own copy. "
+            f"What the workers wrote to {', '.join(paths)} is lost, since each has its own copy. "
             "Call torchshare.share() on it before hogwild(), or clone it in the worker."
         )
     return notes

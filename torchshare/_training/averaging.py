@@ -7,8 +7,8 @@ shared weights by `mean - own change`, which leaves whatever workers have added 
 
 import functools
 import hashlib
-from collections.abc import Iterable
-from typing import Protocol
+from collections.abc import Iterable, Iterator
+from typing import Any, Protocol
 
 import torch
 
@@ -79,9 +79,32 @@ class Replica:
 
 def replicas_of(tensors: Iterable[torch.Tensor]) -> list[Replica]:
     """One for each piece of memory, however many names it has."""
-    views = [_as_rows(tensor) for tensor in tensors]
-    distinct = {(view.data_ptr(), view.shape, view.stride()): view for view in views if view.numel()}
-    return [Replica(view) for view in distinct.values()]
+    by_storage: dict[int, dict[Any, torch.Tensor]] = {}
+    for view in filter(torch.numel, map(_as_rows, tensors)):
+        distinct = by_storage.setdefault(view.untyped_storage().data_ptr(), {})
+        distinct[view.data_ptr(), view.shape, view.stride(), view.dtype] = view
+    return [Replica(piece) for views in by_storage.values() for piece in _pieces([*views.values()])]
+
+
+def _pieces(views: list[torch.Tensor]) -> Iterator[torch.Tensor]:
+    """Views of one storage that overlap become one flat tensor, so that no element is averaged twice."""
+    groups: list[list[torch.Tensor]] = []
+    for view in sorted(views, key=torch.Tensor.data_ptr):
+        if not groups or view.data_ptr() >= max(map(_end, groups[-1])):
+            groups.append([])
+        groups[-1].append(view)
+    for first, *others in groups:
+        if any(other.dtype != first.dtype for other in others):
+            raise ValueError(
+                "Tensors of the model overlap in memory but differ in dtype, so they have no mean."
+            )
+        length = (max(map(_end, (first, *others))) - first.data_ptr()) // first.itemsize
+        yield first.as_strided((length,), (1,)) if others or length < first.numel() else first
+
+
+def _end(view: torch.Tensor) -> int:
+    last = sum((size - 1) * step for size, step in zip(view.shape, view.stride(), strict=True))
+    return view.data_ptr() + (last + 1) * view.itemsize
 
 
 def digest(tensors: dict[str, torch.Tensor], values: bool) -> int:

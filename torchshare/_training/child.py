@@ -17,10 +17,12 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim import Optimizer
 
+from .._channels.connections import read_to_load
+from .._reducers import cuda
 from .._reducers.by_value import ByValue
-from . import lifeline, optimizer_extras
+from . import lifeline, optimizer_extras, reach
 from .audit import Audit, Findings
-from .contents import contents_of, optimizers_among
+from .contents import contents_of
 from .progress import Report
 from .settings import Settings, limit_threads, seed_generators
 from .sharing import keep_shared
@@ -28,12 +30,15 @@ from .worker import Worker
 
 
 class Job(NamedTuple):
-    fn: Callable[..., Any]
-    args: tuple[Any, ...]
-    initializer: Callable[..., Any] | None
+    """The data comes before the functions, so that it is shared even if it is also a global of theirs."""
+
     model: Any
     optimizer: Optimizer | None
-    extras: optimizer_extras.Extras | None
+    optimizers: list[tuple[Optimizer, optimizer_extras.Extras]]  # that one, and any other that is shared
+    args: tuple[Any, ...]
+    script_names: dict[str, Any]
+    fn: Callable[..., Any]
+    initializer: Callable[..., Any] | None
     workers: int
     threads: int
     seed: int
@@ -53,6 +58,10 @@ class Finished(NamedTuple):
 class Failed(NamedTuple):
     what: str  # completes "worker 1 ..."
     traceback: str
+
+
+def receive_job(channel: Connection) -> Job:
+    return pickle.loads(read_to_load(channel))
 
 
 def main(rank: int, job: Job, channel: Connection, line: Connection) -> None:
@@ -84,22 +93,22 @@ def _work(rank: int, job: Job, channel: Connection) -> Finished:
     job.settings.adopt()
     limit_threads(job.threads)
     _prepare_model(job)
-    audit = Audit(job.model, job.optimizer, job.args)
+    reach.bind(job.script_names)
+    audit = Audit(job.model, [optimizer for optimizer, _ in job.optimizers], job.fn, job.args)
     worker = Worker(rank, job.workers, job.model, job.optimizer, send)
     seed_generators(job.seed, job.host, rank)
     if job.initializer is not None:
         _initialize(job.initializer, worker)
     result = job.fn(worker, *job.args)
     worker._flush()
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()  # its last step may still be queued
-    findings = audit.finish()
-    if rank != 0:  # the parent takes over the private state of one worker
-        findings.private_state[:] = [entry._replace(value=None) for entry in findings.private_state]
-    return Finished(result, findings)
+    for device in {tensor.device for tensor in contents_of(job.model, "model").tensors.values()}:
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)  # its last step may still be queued
+    return Finished(result, audit.finish(with_values=rank == 0))
 
 
 def _send_result(finished: Finished, channel: Connection) -> None:
+    cuda.make_sends_outlive_this_process()
     try:
         channel.send(finished)
     except pickle.PicklingError as error:
@@ -109,13 +118,12 @@ def _send_result(finished: Finished, channel: Connection) -> None:
 
 
 def _prepare_model(job: Job) -> None:
-    contents = contents_of([job.model, job.optimizer, *optimizers_among(job.args)], "job")
-    tensors = contents.tensors.values()
+    tensors = contents_of(job.model, "model").tensors.values()
     for tensor in tensors:
         tensor.grad = None
-    if job.optimizer is not None and job.extras is not None:
-        optimizer_extras.restore(job.optimizer, job.extras)
-    keep_shared(tensors, contents.optimizers)
+    for optimizer, extras in job.optimizers:
+        optimizer_extras.restore(optimizer, extras)
+    keep_shared(tensors, [optimizer for optimizer, _ in job.optimizers])
 
 
 def _initialize(initializer: Callable[..., Any], worker: Worker) -> None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -38,10 +38,6 @@ def contents_of(obj: Any, name: str) -> Contents:
 
 def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
-def optimizers_among(args: Sequence[Any]) -> list[Optimizer]:
-    return [argument for argument in args if isinstance(argument, Optimizer)]
 
 
 def _walk(obj: Any, path: str, seen: dict[int, Any]) -> Iterator[tuple[str, Any]]:

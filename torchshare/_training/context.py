@@ -43,7 +43,9 @@ def context_for(start_method: str | None) -> BaseContext:
 def _preload() -> None:
     from multiprocessing import forkserver
 
-    chosen = getattr(forkserver._forkserver, "_preload_modules", ["__main__"])
+    # Not the default, __main__: a script that asks for CUDA at its top level would start it in the server.
+    chosen = getattr(forkserver._forkserver, "_preload_modules", [])
+    chosen = [] if chosen == ["__main__"] else chosen
     forkserver.set_forkserver_preload(list(dict.fromkeys([*chosen, *_PRELOAD])))
 
 

@@ -1,25 +1,31 @@
 """The parent's side of the workers: starts them, listens to them and stops them."""
 
+import contextlib
 import multiprocessing
 import signal
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
+from .. import _diagnose, _message
+from .._layouts import values_of
+from .._reducers import Reduced
 from .._reducers.by_value import ByValue
+from ..cuda import _ipc
 from ..errors import WorkerError
 from . import child, lifeline
+from .contents import contents_of
 from .progress import REFRESH_S, Bar, Report
 
 _GRACE_S = 2  # between SIGTERM and SIGKILL
 _EXIT_POLL_S = 0.002
 _START_FAILURE = (
     ". It had not begun its work: see what it printed. Under spawn and forkserver each worker imports "
-    "the main script, so call hogwild() under `if __name__ == '__main__':`"
+    "the main script, so keep that in a file, and call hogwild() under `if __name__ == '__main__':`"
 )
 
 
@@ -40,6 +46,24 @@ class _Member:
     def running(self) -> bool:
         # Not by its sentinel, which a worker's own children keep open.
         return self.process is not None and self.process.is_alive()
+
+
+class _Parcel:
+    """A job that is pickled with a worker's start-up data, where locks may go, but sent on its channel.
+
+    Under spawn, writing large start-up data to a child that has died blocks for ever.
+    """
+
+    def __init__(self, job: child.Job, channel: Connection) -> None:
+        self.job, self.channel = job, channel
+
+    def __reduce__(self) -> Reduced:
+        try:
+            _, (self.data,) = ByValue(self.job).__reduce__()
+        except Exception as error:
+            _diagnose.add_path(error, ByValue(self.job), _message.current(), root="hogwild()")
+            raise
+        return child.receive_job, (self.channel,)
 
 
 class Crew:
@@ -64,13 +88,16 @@ class Crew:
         return [member.finished for member in self._members if member.finished is not None]
 
     def start(self, context: Any, job: child.Job) -> None:
-        sent = job if context.get_start_method() == "fork" else ByValue(job)
+        parcels = []
         for rank in range(job.workers):
             channel, far_channel = multiprocessing.Pipe()
             far_line, line = multiprocessing.Pipe(duplex=False)
             lifeline.keep_from_forks(channel, line)
             member = _Member(rank, channel, line)
             self._members.append(member)
+            sent: Any = job
+            if context.get_start_method() != "fork":
+                parcels.append((member, sent := _Parcel(job, far_channel)))
             # Not a daemon, since those may have no children, such as a DataLoader's.
             member.process = context.Process(
                 target=child.main,
@@ -78,11 +105,12 @@ class Crew:
                 name=f"worker {rank}",
                 daemon=False,
             )
-            with far_channel, far_line:
-                try:
-                    member.process.start()
-                except BrokenPipeError as error:
-                    raise WorkerError(f"worker {rank} ended{_START_FAILURE}.") from error
+            with far_channel, far_line, _unless_it_ended(rank):
+                member.process.start()
+            self._check_time()
+        for member, parcel in parcels:
+            with _unless_it_ended(member.rank):
+                member.channel.send_bytes(parcel.data)
             self._check_time()
 
     def poll(self, seconds: float = REFRESH_S) -> None:
@@ -153,17 +181,25 @@ class Crew:
             )
 
 
+@contextlib.contextmanager
+def _unless_it_ended(rank: int) -> Iterator[None]:
+    try:
+        yield
+    except ConnectionError as error:
+        raise WorkerError(f"worker {rank} ended{_START_FAILURE}.") from error
+
+
 def _is_hang_up(error: Exception) -> bool:
     return isinstance(error, EOFError | ConnectionResetError) or "end of file during message" in str(error)
 
 
 def _outlive_sender(finished: child.Finished) -> child.Finished:
-    """GPU memory from a worker's own allocator ends with the worker."""
-    if not torch.cuda.is_initialized():
-        return finished
-    copy = tree_map_only(torch.Tensor, lambda tensor: tensor.clone() if tensor.is_cuda else tensor, finished)
-    torch.cuda.synchronize()
-    return copy
+    """GPU memory that could not leave a worker's own allocator ends with the worker."""
+    for tensor in contents_of(finished, "result").tensors.values() if torch.cuda.is_initialized() else ():
+        if tensor.is_cuda and _ipc.carries(values_of(tensor).untyped_storage()):
+            tensor.data = tensor.data.clone()
+            torch.cuda.synchronize(tensor.device)
+    return finished
 
 
 def _describe_death(member: _Member) -> str:

@@ -1,13 +1,14 @@
 """Makes the first step from state that was made early equal the step that would have made it.
 
-Three of torch's optimizers start from something that only the first step knows: SGD's momentum is the
-first gradient, undampened, and ASGD and Rprop copy the learning rate of that moment.
+Four of torch's optimizers start from something that only the first step knows: SGD's momentum is the
+first gradient, undampened, ASGD and Rprop copy the learning rate of that moment, and RMSprop has a
+momentum only if a scheduler has given it one by then.
 """
 
 from typing import Any
 
 import torch
-from torch.optim import ASGD, SGD, Optimizer, Rprop
+from torch.optim import ASGD, SGD, Optimizer, RMSprop, Rprop
 
 from .._layouts import values_of
 
@@ -33,6 +34,8 @@ def attach(optimizer: Optimizer) -> None:
         return
     if isinstance(optimizer, ASGD | Rprop):
         optimizer.register_step_pre_hook(_start_from_current_rate)
+    elif isinstance(optimizer, RMSprop):
+        optimizer.register_step_pre_hook(_add_late_momentum)
     elif isinstance(optimizer, SGD) and any(_is_special(group) for group in optimizer.param_groups):
         momentum = _Momentum()
         optimizer.register_step_pre_hook(momentum.before)
@@ -51,6 +54,14 @@ def _start_from_current_rate(optimizer: Optimizer, *_: Any) -> None:
                 _real(state["eta" if isinstance(optimizer, ASGD) else "step_size"]).fill_(float(group["lr"]))
 
 
+def _add_late_momentum(optimizer: Optimizer, *_: Any) -> None:
+    for group in optimizer.param_groups:
+        for parameter in group["params"] if group["momentum"] > 0 else ():
+            state = optimizer.state.get(parameter)
+            if state and _MOMENTUM not in state:
+                state[_MOMENTUM] = torch.zeros_like(parameter)
+
+
 def _is_special(group: dict[str, Any]) -> bool:
     return group["momentum"] != 0 and (group["dampening"] != 0 or group["nesterov"])
 
@@ -62,9 +73,21 @@ class _Momentum:
         self.buffers: dict[torch.Tensor, torch.Tensor] = {}
         self.gradients: dict[torch.Tensor, torch.Tensor] = {}
 
-    def before(self, optimizer: Optimizer, *_: Any) -> None:
+    def before(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
         self.gradients.clear()
         self.after(optimizer)  # in case the last step raised
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if closure is None:
+            return self._prepare(optimizer)
+
+        def then_prepare() -> Any:
+            loss = closure()
+            self._prepare(optimizer)
+            return loss
+
+        return args[:1], {**kwargs, "closure": then_prepare}
+
+    def _prepare(self, optimizer: Optimizer) -> None:
         for group in filter(_is_special, optimizer.param_groups):
             if group["nesterov"]:
                 self._densify_gradients(group)

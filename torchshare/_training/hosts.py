@@ -48,7 +48,7 @@ class Hosts:
         self.count = dist.get_world_size(group)
         self._group = group
         self._interval = interval
-        self._device = "cuda" if dist.get_backend(group) in ("nccl", "cuda:nccl") else "cpu"
+        self._device = "cpu" if "cpu:" in dist.get_backend_config(group) else "cuda"
         self._crew: Crew | None = None  # while it has workers to look after
         self._failure: Exception | None = None
 
@@ -71,7 +71,8 @@ class Hosts:
         node = _torchrun_node()
         own = [
             -1 - self.rank if node is None else node,
-            digest(tensors, values=False),
+            digest(tensors, values=False)
+            ^ hash(tuple(replica.base.shape for replica in replicas)) % (1 << 56),
             digest(tensors, values=True),
         ]
         nodes, layouts, weights = self.gather(torch.tensor(own, device="cpu")).T.tolist()
@@ -80,7 +81,7 @@ class Hosts:
         if len(set(layouts)) > 1:
             raise ValueError(
                 "The hosts have different models: the names, shapes, dtypes and sparsity patterns of their "
-                "parameters and buffers must be the same."
+                "parameters and buffers, and which of them share memory, must be the same."
             )
         if len(set(weights)) > 1:
             for replica in replicas:

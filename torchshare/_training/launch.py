@@ -1,6 +1,7 @@
 """hogwild(): checks its arguments, shares the model and sees the workers through."""
 
 import math
+import multiprocessing
 from collections.abc import Callable, Sequence
 from numbers import Integral, Real
 from typing import Any, TypeVar
@@ -8,10 +9,11 @@ from typing import Any, TypeVar
 import torch
 from torch.optim import Optimizer
 
-from . import cpus
+from ..errors import TorchShareError
+from . import cpus, reach
 from .audit import act_on
 from .child import Job
-from .contents import Contents, contents_of, optimizers_among, parameters_of
+from .contents import Contents, contents_of, parameters_of
 from .context import context_for
 from .crew import Crew
 from .hosts import Hosts
@@ -70,29 +72,36 @@ def hogwild(
     _check_callables(fn, initializer, args)
     _check_numbers(workers, threads, seed, timeout, progress, sync_every)
     contents = _check_model(model, optimizer)
-    contents.optimizers.extend(optimizers_among(args))
+    others = reach.optimizers_of(contents, reach.reachable(fn, args, contents))
+    contents.optimizers[:] = dict.fromkeys([*contents.optimizers, *others])
     on_gpu = any(tensor.is_cuda for tensor in contents.tensors.values())
     if on_gpu and start_method == "fork":
         raise ValueError("A forked worker cannot use the model's GPU: leave start_method=None.")
     if group is not None and sync_every is None:
         raise ValueError("group= has no effect without sync_every=, the seconds between averagings.")
+    if multiprocessing.current_process().daemon:
+        raise TorchShareError(
+            "hogwild() cannot start workers from a daemonic process, such as a worker of a Pool or of a "
+            "DataLoader. Call it from the main process, or from a ProcessPoolExecutor."
+        )
     context = context_for(start_method)
     hosts = None if sync_every is None else Hosts(group, float(sync_every))
     workers, threads = _divide_cpus(workers, threads, on_gpu)
 
     known_private = share_contents(contents)
     job = Job(
-        fn=fn,
-        args=tuple(args),
-        initializer=initializer,
         model=model,
         optimizer=optimizer,
-        extras=extras_of(optimizer) if optimizer else None,
+        optimizers=[(shared, extras_of(shared)) for shared in contents.optimizers],
+        args=tuple(args),
+        script_names=reach.script_names(model, contents),
+        fn=fn,
+        initializer=initializer,
         workers=workers,
         threads=threads,
         seed=int(torch.randint(1 << 62, (), device="cpu") if seed is None else seed),
         host=hosts.rank if hosts else 0,
-        settings=Settings.of_this_process(),
+        settings=Settings.of_this_process(on_gpu),
     )
     with Crew(Bar(progress), None if timeout is None else float(timeout)) as crew:
         if hosts is not None:
@@ -101,7 +110,7 @@ def hogwild(
             crew.start(context, job)
             while not crew.done:
                 crew.poll()
-    act_on([outcome.findings for outcome in crew.outcomes], optimizer, known_private)
+    act_on([outcome.findings for outcome in crew.outcomes], contents.optimizers, known_private)
     return [outcome.result for outcome in crew.outcomes]
 
 

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
@@ -22,10 +23,16 @@ def extras_of(optimizer: Optimizer) -> Extras:
 
 def restore(optimizer: Optimizer, extras: Extras) -> None:
     vars(optimizer).update(extras.attributes)
+    for group in optimizer.param_groups:  # sending has shared a tensor rate, which each scheduler would decay
+        group.update({name: value.clone() for name, value in group.items() if _is_setting(value)})
     hooks = [*optimizer._optimizer_step_pre_hooks, *optimizer._optimizer_step_post_hooks]
     RemovableHandle.next_id = max([RemovableHandle.next_id, *(key + 1 for key in hooks)])
     if extras.scheduled and "step" not in vars(optimizer):
         _tell_scheduler_of_steps(optimizer)
+
+
+def _is_setting(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.numel() == 1 and not value.requires_grad
 
 
 def _tell_scheduler_of_steps(optimizer: Any) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch.optim import LBFGS, SGD, Optimizer, SparseAdam
 
 from ..errors import TorchShareError
-from . import first_step, rehearsal
+from . import first_step, foreign_state
 
 Group = dict[str, Any]
 
@@ -34,7 +34,7 @@ def make(optimizer: Optimizer) -> set[str]:
         if isinstance(optimizer, SparseAdam):
             _count_steps_in_tensors(optimizer)
     elif missing := [parameter for _, parameter in _stateless(optimizer)]:
-        found = rehearsal.initial_state(optimizer, missing)
+        found = foreign_state.initial_state(optimizer, missing)
         for parameter, state in found.states.items():
             optimizer.state[parameter].update(state)
         private = {_EVERYTHING} if found.private is None else found.private

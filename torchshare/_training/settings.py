@@ -1,14 +1,19 @@
 """Sets a worker's process up, to the same effect under every start method."""
 
+import contextlib
 import multiprocessing
 import os
 import random
-from typing import NamedTuple
+import sys
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import numpy
 import torch
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+# Torch's process-wide switches, as attributes of torch.backends.
+_SWITCHES = ("cudnn.enabled", "cudnn.benchmark", "cudnn.deterministic", "cudnn.allow_tf32", "mkldnn.enabled")
 
 
 class Settings(NamedTuple):
@@ -21,9 +26,12 @@ class Settings(NamedTuple):
     grad_enabled: bool
     deterministic: bool
     deterministic_warn_only: bool
+    anomaly_detection: bool
+    switches: dict[str, Any]
+    gpu: int  # the current one
 
     @classmethod
-    def of_this_process(cls) -> "Settings":
+    def of_this_process(cls, on_gpu: bool) -> "Settings":
         return cls(
             environment=dict(os.environ),
             affinity=os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None,
@@ -32,6 +40,9 @@ class Settings(NamedTuple):
             grad_enabled=torch.is_grad_enabled(),
             deterministic=torch.are_deterministic_algorithms_enabled(),
             deterministic_warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
+            anomaly_detection=torch.is_anomaly_enabled(),
+            switches=_read_switches(),
+            gpu=torch.cuda.current_device() if on_gpu else 0,
         )
 
     def adopt(self) -> None:
@@ -51,6 +62,32 @@ class Settings(NamedTuple):
         torch.set_grad_enabled(self.grad_enabled)
         if self.deterministic:
             torch.use_deterministic_algorithms(True, warn_only=self.deterministic_warn_only)
+        torch.set_anomaly_enabled(self.anomaly_detection)
+        _set_switches(self.switches)
+        if self.gpu != 0:
+            torch.cuda.set_device(self.gpu)
+        # A forked worker's parent may have a fork server, which only that parent can wait for.
+        if server := sys.modules.get("multiprocessing.forkserver"):
+            server._forkserver._forkserver_pid = None
+
+
+def _read_switches() -> dict[str, Any]:
+    switches = {}
+    for name in (*_SWITCHES, "matmul"):
+        with contextlib.suppress(RuntimeError):  # torch has two ways to set TF32, and refuses a mixture
+            switches[name] = (
+                torch.get_float32_matmul_precision() if name == "matmul" else attrgetter(name)(torch.backends)
+            )
+    return switches
+
+
+def _set_switches(switches: dict[str, Any]) -> None:
+    for name, value in switches.items() - _read_switches().items():
+        if name == "matmul":
+            torch.set_float32_matmul_precision(value)
+        else:
+            backend, attribute = name.split(".")
+            setattr(getattr(torch.backends, backend), attribute, value)
 
 
 def limit_threads(threads: int) -> None:

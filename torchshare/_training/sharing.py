@@ -1,6 +1,5 @@
 """share(): moves tensors, modules and optimizers to shared memory, in place."""
 
-import importlib
 import warnings
 from collections.abc import Iterable
 from typing import TypeVar
@@ -9,8 +8,9 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from .. import _sparse_step
+from .. import _sparse_step, cuda
 from .._layouts import values_of
+from ..cuda import _driver
 from ..errors import TorchShareError, TorchShareWarning
 from . import first_step, optimizer_state
 from .contents import Contents, contents_of, items_of, parameters_of
@@ -80,19 +80,13 @@ def _move(tensors: list[torch.Tensor], modules: list[nn.Module]) -> None:
     for tensor, _ in gradients:
         tensor.grad = None
     try:
-        _move_cuda([tensor for tensor in tensors if tensor.is_cuda])
         for tensor in tensors:
             tensor.share_memory_()
         for module in modules:
             module.share_memory()  # reaches what a module shares beyond parameters and buffers
+        # This comes last, since an RNN's share_memory() packs its weights into torch's allocator again.
+        cuda.share([tensor for tensor in tensors if tensor.is_cuda and _driver.supports(tensor.device)])
     finally:
         for tensor, gradient in gradients:
             was_shared = gradient.is_cpu and values_of(gradient).is_shared()
             tensor.grad = gradient.clone() if was_shared else gradient
-
-
-def _move_cuda(tensors: list[torch.Tensor]) -> None:
-    if tensors:
-        cuda = importlib.import_module("torchshare.cuda")
-        if movable := [tensor for tensor in tensors if cuda._supports(tensor.device)]:
-            cuda.share(movable)

@@ -48,7 +48,7 @@ class Worker:
         a `Subset`. An `IterableDataset` gives another, and must yield the same order in every worker.
         """
         if isinstance(data, IterableDataset):
-            return _IterableShard(data, self.rank, self.count)
+            return (_SizedShard if hasattr(data, "__len__") else _IterableShard)(data, self.rank, self.count)
         if isinstance(data, list | tuple | range | str | bytes | numpy.ndarray) or (
             isinstance(data, torch.Tensor) and data.layout == torch.strided
         ):
@@ -95,3 +95,8 @@ class _IterableShard(IterableDataset[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         return itertools.islice(self.data, self.start, None, self.step)
+
+
+class _SizedShard(_IterableShard):
+    def __len__(self) -> int:
+        return len(range(self.start, len(self.data), self.step))  # type: ignore[arg-type]

@@ -53,12 +53,3 @@ def share(obj: _T) -> _T:
     """
     _move.move(obj)
     return obj
-
-
-def _supports(device: DeviceLike) -> bool:
-    """Whether `share` works on `device`."""
-    try:
-        _driver.require(device)
-    except TorchShareError:
-        return False
-    return True

@@ -111,3 +111,12 @@ def ordinal_of(wanted: str, visible: list[str]) -> int:
             "GPU to CUDA_VISIBLE_DEVICES, or send tensor.cpu()."
         )
     return visible.index(wanted)
+
+
+def supports(device: DeviceLike) -> bool:
+    """Whether the native route works on `device`."""
+    try:
+        require(device)
+    except TorchShareError:
+        return False
+    return True

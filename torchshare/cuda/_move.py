@@ -44,6 +44,11 @@ def move(obj: object) -> None:
                 _report_views_left_behind(_move_batch(device, _take_batch(groups)))
 
 
+def move_if_possible(storage: torch.UntypedStorage) -> None:
+    if _driver.supports(storage.device) and _obstacle(_Group(storage, [storage])) is None:
+        move(storage)
+
+
 def _leaves(root: object) -> Iterator[_Leaf]:
     seen: dict[int, object] = {}
     waiting = deque([root])

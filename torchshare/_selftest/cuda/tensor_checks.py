@@ -9,6 +9,7 @@ import torch
 import torchshare
 
 from ... import cuda
+from ...cuda import _ipc
 from . import raw
 from .harness import Peer, expect, expect_fork_refusal, expect_refusal, reverse_devices
 
@@ -127,6 +128,7 @@ def _hogwild(_: Peer) -> None:
     results = torchshare.hogwild(_train_own_row, model, workers=2, timeout=120)
     expect("the weights", model.weight.tolist(), [[-5, -4], [-3, -2]])
     expect("the results", [result.tolist() for result in results], [[-10, -8], [-6, -4]])
+    expect("the results' route", [_ipc.carries(result.untyped_storage()) for result in results], [False] * 2)
 
 
 _ROUTES: dict[str, Route] = {"torch's IPC": lambda obj: obj, "native": cuda.share}

@@ -135,6 +135,10 @@ class _StateRecorder(defaultdict[Any, Any]):
         super().__init__(_Recorder, {key: value for key, value in state.items() if not _is_empty(value)})
         self.first: dict[Any, State] = {}
 
+    def __missing__(self, parameter: Any) -> Any:
+        self[parameter] = state = _Recorder()  # newer Pythons would pass __setitem__ by
+        return state
+
     def __setitem__(self, parameter: Any, state: Any) -> None:
         self.first[parameter] = state.first if isinstance(state, _Recorder) else copy.deepcopy(state)
         super().__setitem__(parameter, state)
