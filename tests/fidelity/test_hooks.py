@@ -504,6 +504,10 @@ def test_activation_checkpointing_keeps_its_state_dict_hooks(peer):
 
 
 class Rebuilt(nn.Identity):
+    def __init__(self):
+        super().__init__()
+        self.register_forward_hook(plus_one)
+
     def __reduce__(self):
         return Rebuilt, ()
 
@@ -576,7 +580,7 @@ def attributes_of(tensor):
 
 def test_an_attribute_that_fails_to_load_is_left_out(peer):
     tensor = hooked()
-    tensor.bad, tensor.names, tensor.scaler = Unloadable(), ["a"], Scaler(2)
+    tensor.bad, tensor.tags, tensor.scaler = Unloadable(), ["a"], Scaler(2)
     tensor.scaler.owner = tensor
     with pytest.warns(TorchShareWarning, match="attribute 'bad' of a Parameter.*not in this process"):
-        assert peer.call(attributes_of, tensor) == ({"names": "list", "scaler": "Scaler"}, True)
+        assert peer.call(attributes_of, tensor) == ({"tags": "list", "scaler": "Scaler"}, True)

@@ -1,6 +1,9 @@
 """Hooks that a script defines, at its top level or under its guard."""
 
+import pytest
+
 from tests.support import run_script
+from torchshare._reducers import script
 
 SCRIPT = """
     import io, multiprocessing as mp, sys, threading, warnings
@@ -154,12 +157,35 @@ def test_a_worker_that_was_forked_before_a_top_level_definition_gets_a_copy():
             parameter.sum().backward()
             return parameter.grad.item()
 
-        with mp.get_context("fork").Pool(1) as pool:
-            mask, parameter = torch.tensor([3.0]), torch.nn.Parameter(torch.ones(1))
+        pool = mp.get_context("fork").Pool(1)
+        mask, parameter = torch.tensor([3.0]), torch.nn.Parameter(torch.ones(1))
 
-            def masked(grad, bounds=(0, 9)):
-                return (grad * mask).clamp(*bounds)
+        def masked(grad, bounds=(0, 9)):
+            return (grad * mask).clamp(*bounds)
 
-            parameter.register_hook(masked)
-            assert pool.apply_async(gradient, (parameter,)).get(60) == 3
+        parameter.register_hook(masked)
+        assert pool.apply_async(gradient, (parameter,)).get(60) == 3 and not mask.is_shared()
+        parameter.register_hook(lambda grad, held=mask: held.add_(1) * 0)
+        assert pool.apply_async(gradient, (parameter,)).get(60) == 0 and mask == 4
+        pool.terminate()
     """)
+
+
+@pytest.mark.parametrize(
+    ("file", "source", "expected"),
+    [
+        ("run.py", "x = 1", True),
+        ("run.py", "y, (x, *z) = f()", True),
+        ("run.py", "def x(): ...", True),
+        ("run.py", "x: int = 1", True),
+        ("run.py", "x: int", False),
+        ("run.py", "y = [x for x in z]", False),
+        ("run.py", "x = None\nif __name__ == '__main__':\n    x = 1", False),
+        ("run.py", "if y:\n    x = 1", False),
+        ("run.py", "x = 1\ndel x", False),
+        ("__main__.py", "x = 1", False),
+    ],
+)
+def test_which_names_a_spawned_child_is_sure_to_have(tmp_path, file, source, expected):
+    (tmp_path / file).write_text(source)
+    assert script.defines({"__name__": "__main__", "__file__": str(tmp_path / file)}, "x") == expected

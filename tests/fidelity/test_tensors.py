@@ -376,3 +376,10 @@ def test_the_dtype_of_the_gradient_is_kept(peer, dtype):
     parameter = torch.nn.Parameter(torch.ones(1, dtype=torch.bfloat16))
     parameter.grad_dtype = dtype
     assert peer.echo(parameter).grad_dtype is dtype
+
+
+@pytest.mark.skipif(hasattr(torch.Tensor, "names"), reason="this torch has named tensors")
+def test_an_attribute_may_be_called_names(peer):
+    tensor = torch.ones(1)
+    tensor.names = ["a"]
+    assert peer.echo(tensor).names == ["a"]

@@ -119,17 +119,26 @@ def test_a_scripts_globals_are_the_shared_model_and_optimizer(start_method):
         torch.nn.init.zeros_(model.weight)
         optimizer = torch.optim.SGD(model.parameters(), lr=1)
         schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+        steps = torch.zeros(())
+
+        class Trainer:
+            def __init__(self, model):
+                self.model = model
+
+        trainer = Trainer(model)
 
         def train(worker):
-            for _ in range(2):
+            for net in (model, trainer.model):
                 optimizer.zero_grad()
-                model(torch.ones(1)).backward()
+                net(torch.ones(1)).backward()
                 optimizer.step()
                 schedule.step()
+                steps.add_(1)
 
         if __name__ == "__main__":
+            torchshare.share(steps)
             torchshare.hogwild(train, model, workers=1, start_method=sys.argv[1])
-            print(model.weight.item())
+            print(model.weight.item(), steps.item())
     """
     result = run_script(source, start_method)
-    assert (result.stdout, result.stderr) == ("-1.5\n", "")
+    assert (result.stdout, result.stderr) == ("-1.5 2.0\n", "")

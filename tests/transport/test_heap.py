@@ -146,11 +146,13 @@ def test_a_borrowed_buffer_is_kept_only_for_an_exported_array(share, export):
 
 
 @needs_heap
-def test_resizing_to_nothing_frees_this_processs_share_alone():
+def test_resizing_to_nothing_harms_no_message_and_no_array():
     tensor = torch.ones(4)
-    unread = ForkingPickler.dumps(tensor)
+    unread, array = ForkingPickler.dumps(tensor), tensor.numpy()
     assert tensor.untyped_storage().resize_(0).nbytes() == 0
     assert pickle.loads(unread).tolist() == [1] * 4
+    churn = [torchshare.empty(4).fill_(7) for _ in range(4)]
+    assert array.tolist() == [1] * 4 and churn
 
 
 def test_a_numpy_source_stops_aliasing_as_it_does_on_stock_torch():

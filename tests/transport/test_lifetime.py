@@ -6,6 +6,7 @@ import pickle
 import signal
 import subprocess
 import sys
+import threading
 from multiprocessing import reduction
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import ForkingPickler
@@ -144,7 +145,9 @@ def test_a_program_that_never_imported_torchshare_can_receive():
 def test_an_end_that_is_passed_as_a_handle_keeps_its_messages():
     (reader, writer), (near, far) = fork.Pipe(False), fork.Pipe()
     writer.send(sample())
-    reduction.send_handle(near, reader.fileno(), os.getpid())
+    # In a thread, since newer Pythons wait for the receiver's answer.
+    threading.Thread(target=reduction.send_handle, args=(near, reader.fileno(), os.getpid())).start()
+    assert far.poll(TIMEOUT)
     reader.close()
     churn()
     with Connection(reduction.recv_handle(far)) as again:

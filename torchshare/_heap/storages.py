@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from .._native import Hold
 
 _BLOCK = "_torchshare_block"
+_FORMER_BLOCKS = "_torchshare_former_blocks"
 _SHARED_EMPTY = "_torchshare_shared_empty"
 
 _move_lock = _forks.lock()
@@ -94,9 +95,11 @@ def mark_empty(storage: UntypedStorage) -> UntypedStorage:
 
 
 def let_go(storage: UntypedStorage) -> None:
-    """Make a storage in the heap an empty, private one. Other holders keep the block."""
+    """Make a storage in the heap an empty, private one. It keeps its block, for any exported array."""
+    block = storage.__dict__[_BLOCK]
+    storage.__dict__.setdefault(_FORMER_BLOCKS, []).append(block)
+    block.disown()
     storage._swap_data_ptr_(UntypedStorage(0, device="cpu"))  # type: ignore[attr-defined]
-    storage.__dict__.pop(_BLOCK).disown()
 
 
 def allocate(length: int) -> UntypedStorage | None:

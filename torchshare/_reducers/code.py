@@ -25,7 +25,7 @@ from torch import Tensor
 from .. import _message
 from .._layouts import buffers
 from . import ATOMS, Reduced, rehearsal, script
-from .plain import lookup
+from .plain import is_plain, lookup
 from .table import table_for
 
 _GLOBAL_ACCESS = {dis.opmap[name] for name in ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME")}
@@ -45,7 +45,6 @@ class ValuePickler(cloudpickle.Pickler):
         self.known, self.borrowed = known, list[Any]()
         self._places: dict[int, int] = {}
         self._namespaces: dict[int, dict[str, Any]] = {}  # for globals that are no module's, by their id
-        self._spares: dict[int, Tensor] = {}  # tensors that go as copies
         self.dispatch_table = table = table_for(protocol)
         table.by_value = True
         table.update(cloudpickle.Pickler._dispatch_table)
@@ -73,16 +72,20 @@ class ValuePickler(cloudpickle.Pickler):
         dry.table = self.dispatch_table
         return rehearsal.attempt(obj, self, dry)
 
-    def _failure_as_spare(self, obj: object) -> Exception | None:
+    def _as_spare(self, obj: object) -> tuple[Any, Exception | None]:
+        """What to send for `obj`, or else why it cannot go as a spare."""
         scales = _Scales(self.proto, self.known)
         error = scales.rehearse(obj)
-        if error is None:
-            self._spares |= scales.private
-        return error
+        if error is not None or not scales.would_move:
+            return obj, error
+        try:
+            if is_plain(obj):
+                return _Copy(pickle.dumps(obj)), None
+        except Exception as failure:
+            return None, failure
+        return None, pickle.PicklingError("it holds tensors, and the receiver should have its own")
 
     def reducer_override(self, obj: Any) -> Any:
-        if id(obj) in self._spares:
-            return pickle.loads, (pickle.dumps(obj),)
         if type(obj) is types.FunctionType:
             return NotImplemented if _importable(obj) else self._reduce_function(obj)
         if (
@@ -100,15 +103,18 @@ class ValuePickler(cloudpickle.Pickler):
         )
         attributes = {name: getattr(function, name) for name in _COPIED}
         own_state = attributes, function.__closure__
-        if top_level and (_message.current().dry or self._failure_as_spare(own_state) is not None):
-            return NotImplemented  # by name, as pickle sends it
+        if top_level:
+            scales = _Scales(self.proto, self.known)
+            if _message.current().dry or scales.rehearse(own_state) is not None or scales.would_move:
+                return NotImplemented  # by name, as pickle sends it
         values, lacking = {}, {}
         if not _message.current().dry:  # the receiver may have them, so no global makes a send fail
             for name in global_names(function.__code__):
                 if name in function.__globals__:
                     value = function.__globals__[name]
                     spare = script.defines(function.__globals__, name)
-                    if (error := (self._failure_as_spare if spare else self.failure_of)(value)) is None:
+                    value, error = self._as_spare(value) if spare else (value, self.failure_of(value))
+                    if error is None:
                         values[name] = value
                     else:
                         lacking[name] = f"{type(error).__name__}: {error}"
@@ -137,7 +143,7 @@ class _Scales(ValuePickler):
     """A rehearsal that fails as soon as the object is too large for a spare."""
 
     def __init__(self, protocol: int, known: dict[int, Any]) -> None:
-        self.private: dict[int, Tensor] = {}  # the tensors that sending would move
+        self.would_move = False  # some tensor, to shared memory
         self._bytes = 0
         super().__init__(
             types.SimpleNamespace(write=lambda data: self._add(memoryview(data).nbytes)), protocol, known
@@ -146,8 +152,7 @@ class _Scales(ValuePickler):
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, Tensor) and obj.is_cpu and not obj.is_shared():
             self._add(sum(part.untyped_storage().nbytes() for part in buffers(obj)))
-            self.private[id(obj)] = obj
-            pickle.dumps(obj)
+            self.would_move = True
             return int, ()
         return super().reducer_override(obj)
 
@@ -155,6 +160,13 @@ class _Scales(ValuePickler):
         self._bytes += count
         if self._bytes > _LARGEST_SPARE:
             raise pickle.PicklingError("it is large, and the receiver should have its own")
+
+
+class _Copy(NamedTuple):
+    data: bytes
+
+    def __reduce__(self) -> Reduced:
+        return pickle.loads, (self.data,)
 
 
 class _FunctionState(NamedTuple):

@@ -130,4 +130,7 @@ def fill_with_hooks(module: Module, state: tuple[Any, dict[str, Any], Any]) -> N
     own, tables, setter = state
     if own is not None:
         (setter or type(module).__setstate__)(module, own)
-    vars(module).update({name: table for name, table in tables.items() if not vars(module).get(name)})
+    for name, table in tables.items():
+        own = vars(module).get(name)  # its constructor may have registered some
+        if not own or (isinstance(table, dict) and len(table) > len(own)):
+            vars(module)[name] = table

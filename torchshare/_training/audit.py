@@ -150,6 +150,7 @@ def _notes_on_tensors(findings: list[Findings]) -> list[str]:
     if paths := sorted({path for found in findings for path in found.written_copies}):
         notes.append(
             f"What the workers wrote to {', '.join(paths)} is lost, since each has its own copy. "
-            "Call torchshare.share() on it before hogwild(), or clone it in the worker."
+            "Call torchshare.share() on it before hogwild(), or, if it is only scratch space, make it in the "
+            "worker."
         )
     return notes

@@ -1,7 +1,8 @@
 """The life of a worker's process.
 
-It sends the parent `Started`, any number of `Report`s, and then `Finished` or `Failed`. After `Finished`
-it waits for the parent to close the channel, since some tensors can be received only from a live sender.
+Unless it is forked, it first sends the parent `Ready`, and gets its job in reply. It sends `Started`, any
+number of `Report`s, and then `Finished` or `Failed`. After `Finished` it waits for the parent to close the
+channel, since some tensors can be received only from a live sender.
 """
 
 import contextlib
@@ -46,6 +47,10 @@ class Job(NamedTuple):
     settings: Settings
 
 
+class Ready(NamedTuple):
+    pass
+
+
 class Started(NamedTuple):
     pass
 
@@ -61,6 +66,7 @@ class Failed(NamedTuple):
 
 
 def receive_job(channel: Connection) -> Job:
+    channel.send(Ready())
     return pickle.loads(read_to_load(channel))
 
 

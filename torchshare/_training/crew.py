@@ -4,7 +4,6 @@ import contextlib
 import multiprocessing
 import signal
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from typing import Any
@@ -38,6 +37,7 @@ class _Member:
     rank: int
     channel: Connection
     line: Connection
+    parcel: "_Parcel | None" = None
     process: Any = None
     started: bool = False
     finished: child.Finished | None = None
@@ -88,29 +88,25 @@ class Crew:
         return [member.finished for member in self._members if member.finished is not None]
 
     def start(self, context: Any, job: child.Job) -> None:
-        parcels = []
         for rank in range(job.workers):
             channel, far_channel = multiprocessing.Pipe()
             far_line, line = multiprocessing.Pipe(duplex=False)
             lifeline.keep_from_forks(channel, line)
             member = _Member(rank, channel, line)
             self._members.append(member)
-            sent: Any = job
-            if context.get_start_method() != "fork":
-                parcels.append((member, sent := _Parcel(job, far_channel)))
+            member.parcel = None if context.get_start_method() == "fork" else _Parcel(job, far_channel)
             # Not a daemon, since those may have no children, such as a DataLoader's.
             member.process = context.Process(
                 target=child.main,
-                args=(rank, sent, far_channel, far_line),
+                args=(rank, member.parcel or job, far_channel, far_line),
                 name=f"worker {rank}",
                 daemon=False,
             )
-            with far_channel, far_line, _unless_it_ended(rank):
-                member.process.start()
-            self._check_time()
-        for member, parcel in parcels:
-            with _unless_it_ended(member.rank):
-                member.channel.send_bytes(parcel.data)
+            with far_channel, far_line:
+                try:
+                    member.process.start()
+                except BrokenPipeError as error:
+                    raise WorkerError(f"worker {rank} ended{_START_FAILURE}.") from error
             self._check_time()
 
     def poll(self, seconds: float = REFRESH_S) -> None:
@@ -164,6 +160,10 @@ class Crew:
             ) from error
         if isinstance(message, Report):
             self._bar.add(message)
+        elif isinstance(message, child.Ready) and member.parcel is not None:
+            with contextlib.suppress(ConnectionError):  # its exit code will say why
+                member.channel.send_bytes(member.parcel.data)
+            member.parcel = None
         elif isinstance(message, child.Started):
             member.started = True
         elif isinstance(message, child.Failed):
@@ -179,14 +179,6 @@ class Crew:
                 f"hogwild() timed out: {late or 'a worker'} had not ended within timeout={self._timeout:g} "
                 "seconds. The model keeps what was learnt."
             )
-
-
-@contextlib.contextmanager
-def _unless_it_ended(rank: int) -> Iterator[None]:
-    try:
-        yield
-    except ConnectionError as error:
-        raise WorkerError(f"worker {rank} ended{_START_FAILURE}.") from error
 
 
 def _is_hang_up(error: Exception) -> bool:

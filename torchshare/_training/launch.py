@@ -94,7 +94,7 @@ def hogwild(
         optimizer=optimizer,
         optimizers=[(shared, extras_of(shared)) for shared in contents.optimizers],
         args=tuple(args),
-        script_names=reach.script_names(model, contents),
+        script_names={} if context.get_start_method() == "fork" else reach.script_names(fn, model, contents),
         fn=fn,
         initializer=initializer,
         workers=workers,
