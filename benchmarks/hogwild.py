@@ -4,14 +4,17 @@
 
 Each trains the same sparse embedding model on the same number of batches, with one thread a process.
 Times run from the call to its return, so they include starting the processes. The trainers take turns,
-and each figure is the median of the rounds. A missed target is only reported.
+and each figure is the median of the rounds; DistributedDataParallel has one.
+A missed target is only reported.
 """
 
 import argparse
+import datetime
 import json
 import os
 import platform
 import statistics
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -28,6 +31,7 @@ import torchshare
 WORDS, WIDTH, CLASSES, WORDS_PER_TEXT, BATCH = 50_000, 32, 10, 30, 64
 LEARNING_RATE = 30.0
 CHECKPOINTS = 12
+DDP_RETRIES = 5
 OURS, BY_HAND, ALONE = "torchshare.hogwild", "hand-written Hogwild", "one process"
 
 
@@ -116,7 +120,13 @@ def with_hogwild(task: Task, model: nn.Module, workers: int) -> None:
 def with_ddp(task: Task, model: nn.Module, workers: int) -> None:
     def train(rank: int) -> None:
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-        dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=workers)
+        dist.init_process_group(
+            "gloo",
+            f"file://{folder}/store",
+            timeout=datetime.timedelta(seconds=30),
+            rank=rank,
+            world_size=workers,
+        )
         optimizer = make_optimizer(model)
         for group in optimizer.param_groups:
             group["lr"] *= workers  # gradients are averaged, so a batch then counts as much as elsewhere
@@ -148,12 +158,23 @@ def run_once(trainer: Callable[..., None], task: Task, workers: int) -> Run:
     return Run(seconds, [(at - began, task.accuracy(index)) for index, at in enumerate(task.times.tolist())])
 
 
+def run_until_whole(trainer: Callable[..., None], task: Task, workers: int) -> Run:
+    """Torch 2.13's DDP on gloo crashes now and then on sparse gradients, with or without torchshare."""
+    for _ in range(DDP_RETRIES if trainer is with_ddp else 0):
+        try:
+            return run_once(trainer, task, workers)
+        except (mp.ProcessExitedException, mp.ProcessRaisedException) as error:
+            print(f"DistributedDataParallel failed, and runs again: {error}", file=sys.stderr)
+    return run_once(trainer, task, workers)
+
+
 def measure_training(task: Task, workers: int, rounds: int) -> dict[str, Any]:
     runs: dict[str, list[Run]] = {name: [] for name in TRAINERS}
     make_optimizer(make_model())  # the first one imports much of torch
     for turn in range(rounds):
         for name in reversed(TRAINERS) if turn % 2 else TRAINERS:
-            runs[name].append(run_once(TRAINERS[name], task, workers))
+            if TRAINERS[name] is not with_ddp or turn == 0:  # it takes longer than all the others' rounds
+                runs[name].append(run_until_whole(TRAINERS[name], task, workers))
     return {
         name: {
             "steps_per_second": task.steps / statistics.median(run.seconds for run in own),

@@ -15,8 +15,12 @@ Every message is freshly made unless its row says otherwise, with a serial numbe
 The consumer gets tensors back, reads every page, and fails the trial on a wrong, lost or repeated
 number. Making and checking are the same code for every peer, and are inside the timing; the `no-send`
 column is their cost alone. A queue has a depth of four, every process has one torch thread,
-nothing is pinned to a core, and each timed trial warms up first. malloc keeps its defaults, so a
-producer pays for page faults whenever glibc has given a freed tensor's memory back, as programs do.
+and each timed trial warms up first. malloc keeps its defaults, so a producer pays for page faults
+whenever glibc has given a freed tensor's memory back, as programs do.
+
+Nothing is pinned to a core, except in the two suites that look for differences of 10 to 25%. Waking
+another core can cost more than a small message, and varies by more than that. On one core the costs
+of producer and consumer add up, so none of torchshare's is hidden.
 
 Where things are
 ----------------

@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import os
 import signal
 import sys
 import traceback
@@ -55,6 +56,8 @@ def _producer_failed(*_: object) -> None:
 def _report(trial: Trial, results: Connection) -> None:
     die_with_parent()
     signal.signal(signal.SIGUSR1, _producer_failed)
+    if trial.one_core:
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     results.send(run_here(trial))
 
 

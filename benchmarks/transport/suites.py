@@ -53,8 +53,8 @@ class Case(NamedTuple):
     def trial(self, measure: str, peer: str, **options: Any) -> Trial:
         return Trial(measure, peer, self.message, self.channel, self.producers, **options)
 
-    def row(self, measure: str, peers: Iterable[str], *targets: Target) -> Row:
-        cells = {peer: self.trial(measure, peer) for peer in peers}
+    def row(self, measure: str, peers: Iterable[str], *targets: Target, **options: Any) -> Row:
+        cells = {peer: self.trial(measure, peer, **options) for peer in peers}
         # One round of every peer takes over half a minute at this size.
         return Row(self.name, self.title, cells, targets, 1 if self.message.size >= 256 * MIB else None)
 
@@ -100,7 +100,7 @@ def _table() -> Suite:
     rows = [
         case.row("throughput", OURS + TORCH, faster_than("torch", TORCH, times)) for case, times in ratios
     ]
-    return Suite("table", "Against the faster of torch's two strategies", "time", 5, rows)
+    return Suite("table", "Against the faster of torch's two strategies", "time", 9, rows)
 
 
 def _sizes() -> Suite:
@@ -164,8 +164,8 @@ def _plain() -> Suite:
         for channel in ("Queue", "SimpleQueue", "Pipe")
         for title, message in messages.items()
     ]
-    rows = [case.row("throughput", (*OURS, "torch-fd"), target) for case in cases]
-    return Suite("plain", "Messages without tensors", "time", 11, rows, seconds=0.1)
+    rows = [case.row("throughput", (*OURS, "torch-fd"), target, one_core=True) for case in cases]
+    return Suite("plain", "Messages without tensors, on one core", "time", 11, rows, seconds=0.1)
 
 
 def _scaling() -> Suite:
@@ -177,9 +177,12 @@ def _scaling() -> Suite:
     rows = []
     for name, title, option, counts in crowds:
         for case in (dense(4 * KIB), dense(MIB)):
-            cells = {key: case.trial("throughput", "torchshare", **{option: counts[key]}) for key in counts}
+            cells = {
+                key: case.trial("throughput", "torchshare", one_core=True, **{option: counts[key]})
+                for key in counts
+            }
             rows.append(Row(f"{name}-{case.name}", f"{case.title}, {title}", cells, (target,)))
-    return Suite("scaling", "A message's cost in a crowded heap", "time", 3, rows)
+    return Suite("scaling", "A message's cost in a crowded heap, on one core", "time", 7, rows)
 
 
 def _residency() -> Suite:

@@ -28,6 +28,7 @@ class Trial(NamedTuple):
     live_tensors: int = 0
     idle_processes: int = 0
     max_idle_bytes: int | None = None  # None is torchshare's default
+    one_core: bool = False
     seconds: float = 0.0  # how long to measure; the runner sets it
 
 
