@@ -8,7 +8,7 @@ from typing import Any
 
 from .. import _diagnose, _message
 from .._message import Message, thread
-from .._reducers import hooks
+from .._reducers import trailer
 from .._reducers.table import Table, table_for
 
 _set_up = pickle.Pickler.__init__
@@ -28,7 +28,7 @@ def _write(pickler: Any, buffer: io.BytesIO, obj: object) -> None:
     try:
         _dump(pickler, obj)
         if message.hooks is not None and not message.dry:
-            hooks.append_trailer(pickler, buffer, message)
+            trailer.append_trailer(pickler, buffer, message)
     except BaseException as error:
         _message.cancel(message.undo)
         if isinstance(error, Exception):

@@ -4,7 +4,7 @@ import io
 import pickle
 
 from .. import _message
-from . import Reduced, hooks
+from . import Reduced, trailer
 
 
 class ByValue:
@@ -22,5 +22,5 @@ class ByValue:
             part.table = pickler.dispatch_table
             pickler.dump(self.obj)
             if part.hooks is not None and not part.dry:
-                hooks.append_trailer(pickler, buffer, part)
+                trailer.append_trailer(pickler, buffer, part)
         return pickle.loads, (buffer.getvalue(),)

@@ -9,14 +9,12 @@ small. A forked receiver may be older than the definition.
 """
 
 import contextlib
-import dis
 import functools
 import importlib
 import pickle
 import sys
 import types
 import weakref
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -25,16 +23,15 @@ from torch import Tensor
 from .. import _message
 from .._layouts import buffers
 from . import ATOMS, Reduced, rehearsal, script
+from .closures import reduce_cell, reduce_method, reduce_weak_reference
+from .namespaces import fill_global, global_names, globals_of, is_module, submodules, was_filled
 from .plain import is_plain, lookup
 from .table import table_for
 
-_GLOBAL_ACCESS = {dis.opmap[name] for name in ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME")}
 _COPIED = ("__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__", "__dict__")
 _NOT_BORROWED = (str, bytes, types.CodeType)
 _LARGEST_SPARE = 256 << 10
 
-_filled: dict[tuple[int, str], int] = {}  # which value was put under a name of which globals, by ids
-_stand_ins: dict[str, dict[str, Any]] = {}  # globals for modules that cannot be imported here
 _unfinished: weakref.WeakSet[Any] = weakref.WeakSet()  # made here, and awaiting their state
 
 
@@ -48,9 +45,9 @@ class ValuePickler(cloudpickle.Pickler):
         self.dispatch_table = table = table_for(protocol)
         table.by_value = True
         table.update(cloudpickle.Pickler._dispatch_table)
-        table[types.CellType] = _reduce_cell
-        table[types.MethodType] = _reduce_method
-        table[weakref.ref] = functools.partial(_reduce_weak_reference, known)
+        table[types.CellType] = reduce_cell
+        table[types.MethodType] = reduce_method
+        table[weakref.ref] = functools.partial(reduce_weak_reference, known)
         for cls in [cls for cls in table if cls.__module__ == "_io"]:  # it would copy a file's content
             del table[cls]
         super().__init__(file, protocol)
@@ -118,7 +115,7 @@ class ValuePickler(cloudpickle.Pickler):
                         values[name] = value
                     else:
                         lacking[name] = f"{type(error).__name__}: {error}"
-        state = _FunctionState(attributes, values, lacking, list(_submodules(function.__code__, values)))
+        state = _FunctionState(attributes, values, lacking, list(submodules(function.__code__, values)))
         twin = (function.__qualname__, _likeness(function, top_level), top_level) if named else None
         home = self._home_of(function.__globals__)
         arguments = function.__code__, home, function.__name__, function.__closure__, twin
@@ -126,7 +123,7 @@ class ValuePickler(cloudpickle.Pickler):
 
     def _home_of(self, namespace: dict[str, Any]) -> str | dict[str, Any]:
         """The name of the module with these globals, or new globals for those that `exec` was given."""
-        if _is_module(namespace):
+        if is_module(namespace):
             return namespace["__name__"]
         return self._namespaces.setdefault(id(namespace), {"__name__": namespace.get("__name__")})
 
@@ -181,12 +178,6 @@ def _importable(function: types.FunctionType) -> bool:
     return module not in script.MAIN and lookup(module, function.__qualname__) is function
 
 
-def _is_module(namespace: dict[str, Any]) -> bool:
-    name = namespace.get("__name__", "")
-    own = getattr(sys.modules.get(name), "__dict__", None)
-    return name == "__mp_main__" or namespace is own or namespace is _stand_ins.get(name)
-
-
 def _likeness(function: Any, top_level: bool) -> list[Any] | None:
     """Plain data that is equal for two runs of one definition. None if the function has state of its own.
 
@@ -211,43 +202,6 @@ def _likeness(function: Any, top_level: bool) -> list[Any] | None:
         return own if all(type(value) in ATOMS for value in closed) else None
     rest = _likeness(inner, top_level) if type(inner) is types.FunctionType else None
     return rest and own + rest
-
-
-def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _codes(constant)
-
-
-def global_names(code: types.CodeType) -> dict[str, None]:
-    steps = (step for inner in _codes(code) for step in dis.get_instructions(inner))
-    return dict.fromkeys(step.argval for step in steps if step.opcode in _GLOBAL_ACCESS)
-
-
-def _submodules(code: types.CodeType, values: dict[str, Any]) -> Iterator[str]:
-    """After `import a.b`, code that says `a.b` needs more than the module `a`."""
-    names = {name for inner in _codes(code) for name in inner.co_names}
-    pending = [value.__name__ for value in values.values() if isinstance(value, types.ModuleType)]
-    while pending:
-        package = pending.pop()
-        found = [f"{package}.{name}" for name in names if f"{package}.{name}" in sys.modules]
-        pending += found
-        yield from found
-
-
-def globals_of(name: str) -> dict[str, Any]:
-    if name in script.MAIN:
-        # A spawned child's __main__ is a copy. The script's functions still see the original.
-        main = vars(sys.modules["__main__"])
-        for value in list(main.values()):
-            if type(value) is types.FunctionType and value.__globals__.get("__name__") == "__mp_main__":
-                return value.__globals__
-        return main
-    try:
-        return vars(importlib.import_module(name))
-    except ImportError:
-        return _stand_ins.setdefault(name, {"__name__": name})
 
 
 def make_function(
@@ -276,7 +230,7 @@ def fill_function(function: types.FunctionType, state: _FunctionState) -> None:
         for name, value in state.attributes.items():
             setattr(function, name, value)
     for name, value in state.values.items():
-        _fill_global(namespace, name, value)
+        fill_global(namespace, name, value)
     for module in state.submodules:
         with contextlib.suppress(ImportError):
             importlib.import_module(module)
@@ -291,58 +245,15 @@ def fill_function(function: types.FunctionType, state: _FunctionState) -> None:
             )
 
 
-def _fill_global(namespace: dict[str, Any], name: str, value: Any) -> None:
-    # A name that an earlier message filled in is not the receiver's own, and must not go stale.
-    if name not in namespace or _filled.get((id(namespace), name)) == id(namespace[name]):
-        namespace[name] = value
-        if _is_module(namespace):
-            _filled[id(namespace), name] = id(value)
-
-
-def _reduce_method(method: Any) -> Reduced:
-    """By name, unless that finds another function: a private method, one from super(), or a patched one."""
-    owner, name = method.__self__, getattr(method.__func__, "__name__", "")
-    if getattr(owner, name, None) == method and name not in getattr(owner, "__dict__", ()):
-        return getattr, (owner, name)
-    return make_method, (method.__func__, owner)
-
-
-def make_method(function: Any, owner: object) -> types.MethodType:
-    return types.MethodType(function, owner)
-
-
-def _reduce_weak_reference(known: dict[int, Any], reference: weakref.ref[Any]) -> Reduced:
-    # Anything else would have no owner in the receiver, and be gone at once.
-    if id(reference()) not in known or reference.__callback__ is not None:
-        raise TypeError("cannot pickle a weak reference to an object that is not in the message")
-    return weakref.ref, (reference(),)
-
-
-def _reduce_cell(cell: types.CellType) -> Reduced:
-    # The content is state, so that closures which share a variable, or refer to themselves, still do.
-    try:
-        return make_cell, (), (cell.cell_contents,), None, None, fill_cell
-    except ValueError:
-        return make_cell, ()
-
-
-def make_cell() -> types.CellType:
-    return types.CellType()
-
-
-def fill_cell(cell: types.CellType, state: tuple[Any]) -> None:
-    cell.cell_contents = state[0]
-
-
 def make_class(qualname: str, make: Any, arguments: Any) -> type:
     own = lookup("__main__", qualname)
-    if isinstance(own, type) and _filled.get((id(globals_of("__main__")), qualname)) != id(own):
+    if isinstance(own, type) and not was_filled(globals_of("__main__"), qualname, own):
         return own
     cls = make(*arguments)
     _unfinished.add(cls)
     if qualname.isidentifier():  # so that pickle and torch.save find it here
         for namespace in (globals_of("__main__"), vars(sys.modules["__main__"])):
-            _fill_global(namespace, qualname, cls)
+            fill_global(namespace, qualname, cls)
     return cls
 
 

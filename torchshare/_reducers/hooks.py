@@ -9,9 +9,7 @@ A hook that is sure to load needs none of that, and stays in its place, where a 
 
 import contextlib
 import functools
-import io
 import operator
-import pickle
 import types
 import warnings
 from collections import OrderedDict
@@ -26,7 +24,7 @@ from .. import _message
 from .._config import options
 from .._message import Message
 from ..errors import TorchShareError, TorchShareWarning
-from . import ATOMS, Reduced, plain, salvage
+from . import ATOMS, plain
 
 REMEDY = (
     "Register it in the receiver instead, and mark it with torch.utils.hooks.unserializable_hook; "
@@ -35,7 +33,7 @@ REMEDY = (
 # What a table holds. A Local's factory and a tensor's attributes travel as hooks do.
 TENSOR_HOOK, MODULE_HOOK, FACTORY, ATTRIBUTE = "tensor hook", "module hook", "factory", "attribute"
 _TENSOR_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
-_ARRIVED = "_torchshare_arrived"
+ARRIVED = "_torchshare_arrived"
 
 
 class Noted(NamedTuple):
@@ -110,11 +108,11 @@ def note(table: Any, owner: str, message: Message, kind: str) -> None:
         return
     if message.hooks is None:
         message.hooks = Hooks()
-    message.table[OrderedDict] = _reduce_table
+    message.table[OrderedDict] = reduce_table
     message.hooks.noted.setdefault(id(table), Noted(table, owner, kind))
 
 
-def _reduce_table(table: OrderedDict[Any, Any]) -> Any:
+def reduce_table(table: OrderedDict[Any, Any]) -> Any:
     message = _message.current()
     hooks = message.hooks
     noted = hooks and hooks.noted.get(id(table))
@@ -206,13 +204,13 @@ def set_with_own_state(tensor: Tensor, state: tuple[Any, Any, Any]) -> None:
 
 def set_on_tensor(tensor: Tensor, tables: dict[str, Any] | None) -> None:
     for name, table in (tables or {}).items():
-        setattr(table, _ARRIVED, set())
+        setattr(table, ARRIVED, set())
         setattr(tensor, name, table)
 
 
 def warn_if_arrived(table: Any, hook: Any) -> None:
     """Stock torch drops hooks, so programs register them again in the worker. Now that runs them twice."""
-    if any(key in table and _same(table[key], hook) for key in getattr(table, _ARRIVED, ())):
+    if any(key in table and _same(table[key], hook) for key in getattr(table, ARRIVED, ())):
         warnings.warn(
             f"The hook {name_of(hook)} arrived with this tensor, and will now run twice. Remove this second "
             "registration, or call torchshare.configure(hooks=False) in the sender.",
@@ -238,77 +236,3 @@ def _settings(hook: Any) -> list[Any]:
     return [
         value for value in (*values, *(getattr(hook, "__defaults__", None) or ())) if type(value) in ATOMS
     ]
-
-
-def trailer(message: Message, known: dict[int, Any]) -> "Trailer":
-    """Pickle the message's pending hooks. `known` has the objects that the message holds already, by id."""
-    from .code import ValuePickler
-
-    buffer = io.BytesIO()
-    pickler = ValuePickler(buffer, pickle.DEFAULT_PROTOCOL, known)
-    outer_table, message.table = message.table, pickler.dispatch_table
-    message.table[OrderedDict] = _reduce_table
-    pieces = []
-    try:
-        for noted, key, hook, slot in message.hooks.pending:  # grows if a hook holds a tensor with hooks
-            what = noted.describe(key, hook)
-            error = None if noted.required else pickler.failure_of(hook)
-            if error is not None:
-                _message.leave_out(what, error, REMEDY)
-            pickler.dump((noted.table, key, slot))
-            pickler.dump(hook if error is None else None)
-            pieces.append(None if noted.required else what)
-    finally:
-        message.table = outer_table
-        message.hooks.pending = []
-    return Trailer(buffer.getvalue(), pieces, pickler.borrowed)
-
-
-class Trailer(NamedTuple):
-    data: bytes  # for each hook two pickles: its place, and itself
-    pieces: list[str | None]  # what each hook is, unless it is required
-    borrowed: list[Any]  # the message's objects that they refer to
-
-    def __reduce__(self) -> Reduced:
-        return load_trailer, tuple(self)
-
-
-def load_trailer(data: bytes, pieces: list[str | None], borrowed: list[Any]) -> None:
-    loader = salvage.Loader(data, borrowed)
-    loaded = [(what, loader.load(), loader.load()) for what in pieces]
-    for what, place, hook in loaded:
-        if (error := loader.failure_in([hook])) is not None:
-            if what is None:
-                raise error
-            _message.leave_out(what, error, "Make what it needs importable in the receiver.")
-            hook = None
-        if loader.failure_in([place]) is None:
-            _fill(*place, hook=hook)
-
-
-def _fill(table: OrderedDict[Any, Any], key: Any, slot: Slot, *, hook: Any) -> None:
-    slot.hook = hook
-    if slot.then is not None and hook is not None:
-        slot.then(hook)
-    if table.get(key) is not slot:
-        return
-    if hook is None:
-        del table[key]
-    else:
-        table[key] = hook
-        getattr(table, _ARRIVED, set()).add(key)
-
-
-def append_trailer(pickler: pickle.Pickler, buffer: io.BytesIO, message: Message) -> None:
-    """Continue the pickle that `pickler` has just written with the trailer, as one pickle."""
-    # Each STOP becomes another opcode of one byte, which keeps the length of its frame right.
-    known = {identity: obj for identity, (_, obj) in pickler.memo.copy().items()}
-    follower = trailer(message, known)
-    _replace_stop(buffer, pickle.NONE)
-    pickle.Pickler.dump(pickler, follower)
-    _replace_stop(buffer, pickle.POP + pickle.POP + pickle.STOP)
-
-
-def _replace_stop(buffer: io.BytesIO, opcodes: bytes) -> None:
-    buffer.seek(-1, io.SEEK_END)
-    buffer.write(opcodes)

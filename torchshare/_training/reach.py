@@ -14,7 +14,8 @@ from torch import nn
 from torch.optim import LBFGS, Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from .._reducers.code import ValuePickler, global_names, globals_of
+from .._reducers.code import ValuePickler
+from .._reducers.namespaces import global_names, globals_of
 from .._reducers.rehearsal import Sink
 from .._reducers.script import MAIN
 from .contents import Contents, contents_of, items_of, parameters_of

@@ -1,0 +1,42 @@
+"""What a function that goes by value may hold: cells, bound methods and weak references."""
+
+import types
+import weakref
+from typing import Any
+
+from . import Reduced
+
+
+def reduce_method(method: Any) -> Reduced:
+    """By name, unless that finds another function: a private method, one from super(), or a patched one."""
+    owner, name = method.__self__, getattr(method.__func__, "__name__", "")
+    if getattr(owner, name, None) == method and name not in getattr(owner, "__dict__", ()):
+        return getattr, (owner, name)
+    return make_method, (method.__func__, owner)
+
+
+def make_method(function: Any, owner: object) -> types.MethodType:
+    return types.MethodType(function, owner)
+
+
+def reduce_weak_reference(known: dict[int, Any], reference: weakref.ref[Any]) -> Reduced:
+    # Anything else would have no owner in the receiver, and be gone at once.
+    if id(reference()) not in known or reference.__callback__ is not None:
+        raise TypeError("cannot pickle a weak reference to an object that is not in the message")
+    return weakref.ref, (reference(),)
+
+
+def reduce_cell(cell: types.CellType) -> Reduced:
+    # The content is state, so that closures which share a variable, or refer to themselves, still do.
+    try:
+        return make_cell, (), (cell.cell_contents,), None, None, fill_cell
+    except ValueError:
+        return make_cell, ()
+
+
+def make_cell() -> types.CellType:
+    return types.CellType()
+
+
+def fill_cell(cell: types.CellType, state: tuple[Any]) -> None:
+    cell.cell_contents = state[0]

@@ -1,0 +1,85 @@
+"""The trailer of a message: the hooks that hooks.py has put off, each a pickle of its own."""
+
+import io
+import pickle
+from collections import OrderedDict
+from typing import Any, NamedTuple
+
+from .. import _message
+from .._message import Message
+from . import Reduced, salvage
+from .hooks import ARRIVED, REMEDY, Slot, reduce_table
+
+
+def _trailer(message: Message, known: dict[int, Any]) -> "Trailer":
+    """Pickle the message's pending hooks. `known` has the objects that the message holds already, by id."""
+    from .code import ValuePickler
+
+    buffer = io.BytesIO()
+    pickler = ValuePickler(buffer, pickle.DEFAULT_PROTOCOL, known)
+    outer_table, message.table = message.table, pickler.dispatch_table
+    message.table[OrderedDict] = reduce_table
+    pieces = []
+    try:
+        for noted, key, hook, slot in message.hooks.pending:  # grows if a hook holds a tensor with hooks
+            what = noted.describe(key, hook)
+            error = None if noted.required else pickler.failure_of(hook)
+            if error is not None:
+                _message.leave_out(what, error, REMEDY)
+            pickler.dump((noted.table, key, slot))
+            pickler.dump(hook if error is None else None)
+            pieces.append(None if noted.required else what)
+    finally:
+        message.table = outer_table
+        message.hooks.pending = []
+    return Trailer(buffer.getvalue(), pieces, pickler.borrowed)
+
+
+class Trailer(NamedTuple):
+    data: bytes  # for each hook two pickles: its place, and itself
+    pieces: list[str | None]  # what each hook is, unless it is required
+    borrowed: list[Any]  # the message's objects that they refer to
+
+    def __reduce__(self) -> Reduced:
+        return load_trailer, tuple(self)
+
+
+def load_trailer(data: bytes, pieces: list[str | None], borrowed: list[Any]) -> None:
+    loader = salvage.Loader(data, borrowed)
+    loaded = [(what, loader.load(), loader.load()) for what in pieces]
+    for what, place, hook in loaded:
+        if (error := loader.failure_in([hook])) is not None:
+            if what is None:
+                raise error
+            _message.leave_out(what, error, "Make what it needs importable in the receiver.")
+            hook = None
+        if loader.failure_in([place]) is None:
+            _fill(*place, hook=hook)
+
+
+def _fill(table: OrderedDict[Any, Any], key: Any, slot: Slot, *, hook: Any) -> None:
+    slot.hook = hook
+    if slot.then is not None and hook is not None:
+        slot.then(hook)
+    if table.get(key) is not slot:
+        return
+    if hook is None:
+        del table[key]
+    else:
+        table[key] = hook
+        getattr(table, ARRIVED, set()).add(key)
+
+
+def append_trailer(pickler: pickle.Pickler, buffer: io.BytesIO, message: Message) -> None:
+    """Continue the pickle that `pickler` has just written with the trailer, as one pickle."""
+    # Each STOP becomes another opcode of one byte, which keeps the length of its frame right.
+    known = {identity: obj for identity, (_, obj) in pickler.memo.copy().items()}
+    follower = _trailer(message, known)
+    _replace_stop(buffer, pickle.NONE)
+    pickle.Pickler.dump(pickler, follower)
+    _replace_stop(buffer, pickle.POP + pickle.POP + pickle.STOP)
+
+
+def _replace_stop(buffer: io.BytesIO, opcodes: bytes) -> None:
+    buffer.seek(-1, io.SEEK_END)
+    buffer.write(opcodes)
