@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 OLD := .venv-old
-PYTEST := -m pytest -n 2 --dist loadfile
+PYTEST := -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 NATIVE := $(shell find torchshare/csrc -type f)
 
 .PHONY: demo test test-cuda test-fallback test-old-torch test-install lint bench soak dist clean

@@ -12,6 +12,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """CPython's suite takes minutes, so it starts first and runs beside the rest."""
+    items.sort(key=lambda item: item.path.parent.name != "upstream")
+
+
 @pytest.fixture(scope="module")
 def peer():
     """A process that shares nothing with this one but what it is sent."""
