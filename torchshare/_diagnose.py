@@ -216,7 +216,7 @@ class _Walk:
 
         self.seen.pop(id(obj), None)  # what has been seen is not tried again
         with _message.during(self.message):
-            error = ValuePickler(rehearsal.Sink(), pickle.DEFAULT_PROTOCOL, self.seen).failure_of(obj)
+            error = ValuePickler(rehearsal.Sink(), pickle.DEFAULT_PROTOCOL, self.seen).rehearse(obj)
         if error is None:
             self.seen[id(obj)] = obj
         return error

@@ -24,8 +24,8 @@ from .. import _message
 from .._layouts import buffers
 from . import ATOMS, Reduced, rehearsal, script
 from .closures import reduce_cell, reduce_method, reduce_weak_reference
-from .namespaces import fill_global, global_names, globals_of, is_module, submodules, was_filled
-from .plain import is_plain, lookup
+from .namespaces import fill_global, global_names, globals_of, is_module, main_globals, submodules, was_filled
+from .plain import has_name, is_plain, lookup
 from .table import table_for
 
 _COPIED = ("__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__", "__dict__")
@@ -85,11 +85,7 @@ class ValuePickler(cloudpickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         if type(obj) is types.FunctionType:
             return NotImplemented if _importable(obj) else self._reduce_function(obj)
-        if (
-            isinstance(obj, type)
-            and obj.__module__ == "__main__"
-            and lookup("__main__", obj.__qualname__) is obj
-        ):
+        if isinstance(obj, type) and obj.__module__ == "__main__" and has_name(obj):
             return self._reduce_main_class(obj)
         return super().reducer_override(obj)
 
@@ -174,8 +170,7 @@ class _FunctionState(NamedTuple):
 
 
 def _importable(function: types.FunctionType) -> bool:
-    module = function.__module__
-    return module not in script.MAIN and lookup(module, function.__qualname__) is function
+    return function.__module__ not in script.MAIN and has_name(function)
 
 
 def _likeness(function: Any, top_level: bool) -> list[Any] | None:
@@ -252,7 +247,7 @@ def make_class(qualname: str, make: Any, arguments: Any) -> type:
     cls = make(*arguments)
     _unfinished.add(cls)
     if qualname.isidentifier():  # so that pickle and torch.save find it here
-        for namespace in (globals_of("__main__"), vars(sys.modules["__main__"])):
+        for namespace in main_globals():
             fill_global(namespace, qualname, cls)
     return cls
 

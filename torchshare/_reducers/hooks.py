@@ -60,10 +60,7 @@ class Slot:
     name: tuple[str, str] | None = None  # of a function, which may be here before the trailer is
 
     def __init__(self, hook: Any) -> None:
-        if (
-            type(hook) is types.FunctionType
-            and plain.lookup(hook.__module__ or "", hook.__qualname__) is hook
-        ):
+        if type(hook) is types.FunctionType and plain.has_name(hook):
             self.name = hook.__module__, hook.__qualname__
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -188,18 +185,27 @@ def added_to(reduced: Any, tensor: Tensor, message: Message) -> Any:
     """What a subclass has reduced itself to, with the hooks that it knows nothing of."""
     with DisableTorchFunctionSubclass():
         tables = of_tensor(tensor, message)
-    if tables is None or isinstance(reduced, str):
-        return reduced
-    make, arguments, state, items, entries, setter = (*reduced, None, None, None, None)[:6]
-    return make, arguments, (state, tables, setter), items, entries, set_with_own_state
+    return with_tables(reduced, tables, _set_on_subclass)
 
 
-def set_with_own_state(tensor: Tensor, state: tuple[Any, Any, Any]) -> None:
-    own, tables, setter = state
-    if own is not None:
-        (setter or type(tensor).__setstate__)(tensor, own)
+def _set_on_subclass(tensor: Tensor, tables: dict[str, Any]) -> None:
     with DisableTorchFunctionSubclass():
         set_on_tensor(tensor, tables)
+
+
+def with_tables(reduced: Any, tables: dict[str, Any] | None, fill: Callable[[Any, Any], None]) -> Any:
+    """Extend what an object has reduced itself to: after its own state, it gets `fill(obj, tables)`."""
+    if not tables or isinstance(reduced, str):
+        return reduced
+    make, arguments, state, items, entries, setter = (*reduced, None, None, None, None)[:6]
+    return make, arguments, (state, setter, tables, fill), items, entries, set_with_tables
+
+
+def set_with_tables(obj: Any, state: tuple[Any, Any, Any, Any]) -> None:
+    own, setter, tables, fill = state
+    if own is not None:
+        (setter or type(obj).__setstate__)(obj, own)
+    fill(obj, tables)
 
 
 def set_on_tensor(tensor: Tensor, tables: dict[str, Any] | None) -> None:

@@ -119,17 +119,12 @@ def fill_quantized_conv(module: Module, state: tuple[dict[str, Any], Any]) -> No
 
 def _with_hooks(reduced: Any, module: Module, tables: dict[str, Any]) -> Any:
     """A module that reduces itself, as those of torch.fx and torch.compile do, may be built anew without."""
-    if not tables or isinstance(reduced, str):
-        return reduced
-    tables |= {name: vars(module).get(name) for name in _HOOK_OPTIONS}
-    make, arguments, state, items, entries, setter = (*reduced, None, None, None, None)[:6]
-    return make, arguments, (state, tables, setter), items, entries, fill_with_hooks
+    if tables:
+        tables |= {name: vars(module).get(name) for name in _HOOK_OPTIONS}
+    return hooks.with_tables(reduced, tables, fill_hooks)
 
 
-def fill_with_hooks(module: Module, state: tuple[Any, dict[str, Any], Any]) -> None:
-    own, tables, setter = state
-    if own is not None:
-        (setter or type(module).__setstate__)(module, own)
+def fill_hooks(module: Module, tables: dict[str, Any]) -> None:
     for name, table in tables.items():
         own = vars(module).get(name)  # its constructor may have registered some
         if not own or (isinstance(table, dict) and len(table) > len(own)):

@@ -57,6 +57,11 @@ def globals_of(name: str) -> dict[str, Any]:
         return _stand_ins.setdefault(name, {"__name__": name})
 
 
+def main_globals() -> tuple[dict[str, Any], dict[str, Any]]:
+    """Where the script's functions look a name up, and where pickle does. In a spawned child they differ."""
+    return globals_of("__main__"), vars(sys.modules["__main__"])
+
+
 def fill_global(namespace: dict[str, Any], name: str, value: Any) -> None:
     # A name that an earlier message filled in is not the receiver's own, and must not go stale.
     if name not in namespace or was_filled(namespace, name, namespace[name]):

@@ -21,7 +21,7 @@ def reference_to(cls: type[Tensor], message: Message) -> Any:
         or cls.__torch_dispatch__ is not Tensor.__torch_dispatch__
     ):
         return cls
-    if plain.lookup(cls.__module__, cls.__qualname__) is cls:
+    if plain.has_name(cls):
         return _Name(cls)
     return _plain_parameter(cls.__qualname__, "pickle cannot find it by its name")
 

@@ -52,8 +52,12 @@ def _parts(value: Any) -> list[Any] | None:
 
 
 def _is_torchs(definition: Any, package: str) -> bool:
-    module = definition.__module__ or ""
-    return module.startswith(package) and lookup(module, definition.__qualname__) is definition
+    return (definition.__module__ or "").startswith(package) and has_name(definition)
+
+
+def has_name(definition: Any) -> bool:
+    """Whether pickle would find a function or a class under its own name."""
+    return lookup(definition.__module__, definition.__qualname__) is definition
 
 
 def lookup(module: str, qualname: str) -> Any:

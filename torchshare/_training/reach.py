@@ -15,7 +15,7 @@ from torch.optim import LBFGS, Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from .._reducers.code import ValuePickler
-from .._reducers.namespaces import global_names, globals_of
+from .._reducers.namespaces import global_names, main_globals
 from .._reducers.rehearsal import Sink
 from .._reducers.script import MAIN
 from .contents import Contents, contents_of, items_of, parameters_of
@@ -104,12 +104,12 @@ def script_names(fn: Any, model: Any, contents: Contents) -> dict[str, Any]:
     def holds_shared(obj: Any) -> bool:
         if type(obj) is types.FunctionType or not any(is_shared(part) for _, part in _walk([("", obj)], fn)):
             return False
-        return ValuePickler(Sink(), pickle.DEFAULT_PROTOCOL, {}).failure_of(obj) is None
+        return ValuePickler(Sink(), pickle.DEFAULT_PROTOCOL, {}).rehearse(obj) is None
 
     script = vars(sys.modules["__main__"]).items()
     return {n: v for n, v in script if id(v) in shared or (id(v) in used and holds_shared(v))}
 
 
 def bind(names: dict[str, Any]) -> None:
-    for namespace in (globals_of("__main__"), vars(sys.modules["__main__"])):
+    for namespace in main_globals():
         namespace.update(names)
