@@ -13,14 +13,14 @@ def main() -> int:
     arguments = parser.parse_args()
 
     if arguments.command == "doctor":
-        from ._doctor import report
+        from ._commands.doctor import report
 
         print(report())
         return 0
     if arguments.cuda:
-        from ._selftest.cuda import run
+        from ._commands.selftest.cuda import run
     else:
-        from ._selftest.cpu import run
+        from ._commands.selftest.cpu import run
     return run()
 
 

@@ -27,12 +27,13 @@ class Route(NamedTuple):
     # Given a failure and the object, returns what to send in its place, or None to let it be raised.
     recover: Callable[[Exception, Any], object] | None = None
     kept: list[object] | None = None  # holds objects until a child has started
+    bare: bool = False  # no channel: the program has called ForkingPickler itself, and gets the bytes
 
 
 class Message:
     """One pickling. Most messages hold no tensor, so each field is made when it is first needed."""
 
-    route = Route()
+    route = Route(bare=True)
     dry = False  # a rehearsal, which must have no side effect
     table: Any = None  # the pickler's dispatch table; None if the pickler is not ours
     undo: Undo | None = None

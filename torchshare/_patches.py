@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from . import _forks, _imports, _openmp, _sparse_step
+from . import _sparse_step
 from ._channels import connections, loader, pickling, pools, queues, startup
 from ._heap import family
 from ._overrides import bars, collate, ddp, storage, tensor
 from ._reducers import kinds
 from ._reducers import storage as storage_reducer
 from ._reducers.table import registered
+from ._system import forks, imports, openmp
 
 
 class Patch(NamedTuple):
@@ -130,7 +131,7 @@ class _Installation:
             if module in sys.modules:
                 self._apply_to(module)
         if self._waiting:
-            watcher = _imports.Watcher({patch.module for patch in self._waiting}, self._apply_to)
+            watcher = imports.Watcher({patch.module for patch in self._waiting}, self._apply_to)
             sys.meta_path.insert(0, watcher)
             self._undo.append(watcher.remove)
 
@@ -171,7 +172,7 @@ def _named_like(stock: Any, new: Any) -> Any:
     return new
 
 
-_lock = _forks.lock()
+_lock = forks.lock()
 _installed: _Installation | None = None
 _guards: _Installation | None = None
 
@@ -213,7 +214,7 @@ def _guard_blocks() -> None:
 
 def _before_fork() -> None:
     if _installed is not None:
-        _openmp.pause()
+        openmp.pause()
 
 
 if hasattr(os, "register_at_fork"):

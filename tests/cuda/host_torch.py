@@ -18,7 +18,7 @@ from types import SimpleNamespace
 import torch
 from torch.utils._pytree import tree_flatten, tree_map
 
-from torchshare._selftest.cuda import raw
+from torchshare._commands.selftest.cuda import raw
 
 POSSIBLE = not torch.backends.cuda.is_built()
 

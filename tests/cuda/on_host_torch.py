@@ -7,7 +7,7 @@ from . import host_torch
 host_torch.install()
 
 if __name__ == "__main__":
-    from torchshare._selftest.cuda import driver_checks, run
+    from torchshare._commands.selftest.cuda import driver_checks, run
 
     driver_checks.CHECKS.clear()
     sys.exit(run())

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from tests.support import run_command
-from torchshare._selftest.cuda.harness import Peer
+from torchshare._commands.selftest.cuda.harness import Peer
 from torchshare.cuda import _driver
 
 from . import host_torch

@@ -10,9 +10,9 @@ from multiprocessing.reduction import ForkingPickler
 import pytest
 
 from torchshare import MessageExpired, TorchShareError
-from torchshare._selftest.cuda import raw
-from torchshare._selftest.cuda.driver_checks import holding
-from torchshare._selftest.cuda.harness import Peer
+from torchshare._commands.selftest.cuda import raw
+from torchshare._commands.selftest.cuda.driver_checks import holding
+from torchshare._commands.selftest.cuda.harness import Peer
 from torchshare.cuda import _allocation, _driver
 
 from .host_torch import managed_tensor

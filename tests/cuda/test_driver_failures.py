@@ -10,7 +10,7 @@ import pytest
 
 from tests.support import ROOT
 from torchshare import TorchShareError
-from torchshare._selftest.cuda.driver_checks import holding
+from torchshare._commands.selftest.cuda.driver_checks import holding
 from torchshare.cuda import _allocation, _driver
 
 from .simulation import NOT_SUPPORTED, UNKNOWN, driver, held, peer, simulated, trace

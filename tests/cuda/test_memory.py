@@ -8,9 +8,9 @@ from torch import nn
 
 from tests.support import programs_in
 from torchshare import TorchShareError, TorchShareWarning, cuda
+from torchshare._commands.selftest.cuda import raw
 from torchshare._config import options
 from torchshare._reducers.cuda import reduce_storage
-from torchshare._selftest.cuda import raw
 from torchshare.cuda import _allocation, _move
 
 from . import host_torch

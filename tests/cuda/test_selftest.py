@@ -1,14 +1,15 @@
 import pytest
 
-from torchshare._selftest import cuda as selftest
-from torchshare._selftest.cuda import driver_checks, tensor_checks
-from torchshare._selftest.cuda.harness import expect
+from torchshare._commands.selftest import cuda as selftest
+from torchshare._commands.selftest.cuda import driver_checks, tensor_checks
+from torchshare._commands.selftest.cuda.harness import expect
 
 from .simulation import build_accelerator, in_child, needs_host_torch, needs_swap, python
 
 
 def test_the_driver_half_passes_but_is_not_taken_for_the_whole(simulator):
-    script = "import torch; torch.version.cuda = None; from torchshare._selftest.cuda import run; exit(run())"
+    script = "import torch; torch.version.cuda = None\n"
+    script += "from torchshare._commands.selftest.cuda import run; exit(run())"
     result = python("-c", script, simulator=simulator)
     *checks, last = result.stdout.splitlines()
     assert checks == [f"ok    driver: {name}" for name in driver_checks.CHECKS], result.stderr

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from torchshare import TorchShareError, cuda
-from torchshare._selftest.cuda import raw
-from torchshare._selftest.cuda.harness import Peer
+from torchshare._commands.selftest.cuda import raw
+from torchshare._commands.selftest.cuda.harness import Peer
 from torchshare.cuda import _allocation
 
 from . import host_torch

@@ -8,8 +8,8 @@ from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 import pytest
 
 from tests.support import ROOT
-from torchshare._selftest.cuda import raw
-from torchshare._selftest.cuda.harness import Peer
+from torchshare._commands.selftest.cuda import raw
+from torchshare._commands.selftest.cuda.harness import Peer
 
 from .simulation import SOURCES, compile_cpp, driver, held, in_child, simulated
 

@@ -172,7 +172,7 @@ def test_a_limit_is_named_with_the_size_and_the_remedy(remedy):
 @needs_heap
 def test_sending_needs_no_descriptor_but_a_strangers_heap_does():
     result = run_script("""
-        import multiprocessing, pickle, resource, subprocess, sys, torch, torchshare, torchshare._handover
+        import multiprocessing, pickle, resource, subprocess, sys, torch, torchshare._system.handover
 
         SEND = "import sys, torch, torchshare, multiprocessing.reduction as r\\n" \\
             "print(r.ForkingPickler.dumps(torch.ones(2)).hex(), flush=True); input()"

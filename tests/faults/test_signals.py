@@ -268,14 +268,14 @@ def test_there_is_no_socket_thread_or_helper_process():
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
 def test_another_user_cannot_reach_the_memory():
     result = run_script("""
-        import os, pickle, subprocess, sys, torch, torchshare, torchshare._handover
+        import os, pickle, subprocess, sys, torch, torchshare, torchshare._system.handover
 
         SEND = "import ctypes, sys, torch, torchshare, multiprocessing.reduction as r\\n" \\
             "ctypes.CDLL(None).prctl(4, 0, 0, 0, 0)  # not dumpable, so it offers its heap on a socket\\n" \\
             "print(r.ForkingPickler.dumps(torch.ones(2)).hex(), flush=True); input()"
         owner = subprocess.Popen([sys.executable, "-c", SEND], stdin=-1, stdout=-1, text=True)
         message = bytes.fromhex(owner.stdout.readline())
-        torchshare._handover._same_user = lambda peer: True  # the owner's check is the one that counts
+        torchshare._system.handover._same_user = lambda peer: True  # the owner's check is the one that counts
         os.setuid(65534)
         try:
             pickle.loads(message)

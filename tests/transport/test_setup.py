@@ -136,9 +136,9 @@ def test_the_fallback_keeps_the_features(sabotage, reason):
     result = run_script(f"""
         import sys, torch, torch.multiprocessing as mp
         {sabotage}
-        import torchshare._doctor
+        import torchshare._commands.doctor
 
-        print(torchshare._doctor.report())
+        print(torchshare._commands.doctor.report())
         weight = torch.nn.Parameter(torch.eye(2).to_sparse())
         weight.register_hook(lambda gradient: gradient * 3)
         queue = mp.Queue()

@@ -14,9 +14,11 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from .. import _config, _extension, _forks
+from .. import _config, _extension
+from .._compat import storages
 from .._config import options
 from .._extension import native
+from .._system import forks
 from ..errors import TorchShareError
 from . import foreign
 
@@ -26,7 +28,7 @@ if TYPE_CHECKING:
 # The attribute of a starting child's current_process() under which its parent's start-up data waits.
 START = "_torchshare_start"
 
-_lock = _forks.lock()
+_lock = forks.lock()
 _home: Heap | None = None
 _obstacle: str | None = None  # why this process cannot have a heap
 _others: dict[int, Heap] = {}
@@ -106,19 +108,9 @@ def _find_obstacle() -> str | None:
         return _extension.missing
     if not os.path.isdir("/proc/self/fd"):
         return "/proc is not mounted"
-    if not _storages_can_move():
-        return f"torch {torch.__version__} cannot move a storage in place; that needs torch 2.12 or later"
+    if storages.swap is None:
+        return f"torch {torch.__version__} cannot move a storage in place"
     return None
-
-
-def _storages_can_move() -> bool:
-    tensor = torch.frombuffer(bytearray(b"old"), dtype=torch.uint8)
-    other = torch.frombuffer(bytearray(b"new"), dtype=torch.uint8)
-    try:
-        tensor.untyped_storage()._swap_data_ptr_(other.untyped_storage())  # type: ignore[attr-defined]
-    except (AttributeError, RuntimeError, TypeError):
-        return False
-    return (bytes(tensor.tolist()), bytes(other.tolist())) == (b"new", b"old")
 
 
 def redeem(ticket: bytes) -> Hold:

@@ -36,13 +36,13 @@ def attach(identity: int, pid: int, descriptor: int) -> Heap:
 
 def offer(identity: int, find: Callable[[], Heap | None]) -> None:
     """Hand a heap over on request. /proc hides the descriptors of a process that is not dumpable."""
-    from .. import _handover
+    from .._system import handover
 
     def provide(_: bytes) -> int | None:
         heap = find()
         return None if heap is None else heap.reopen()
 
-    _handover.offer(_name(identity, os.getpid()), provide)
+    handover.offer(_name(identity, os.getpid()), provide)
 
 
 def _name(identity: int, pid: int) -> str:
@@ -51,11 +51,11 @@ def _name(identity: int, pid: int) -> str:
 
 def _descriptors(identity: int, pid: int, descriptor: int) -> Generator[int, None, None]:
     """Yields descriptors that may be the heap, each open until the next step."""
-    from .. import _handover
+    from .._system import handover
 
     yield from _open_if_heap(f"/proc/{pid}/fd/{descriptor}", identity)
     with _unless_out_of_files():
-        if (handed := _handover.fetch(_name(identity, pid), b"heap")) is not None:
+        if (handed := handover.fetch(_name(identity, pid), b"heap")) is not None:
             yield from _closing(handed)
     for process in filter(str.isdigit, os.listdir("/proc")):
         with _unless_out_of_files():

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, UntypedStorage, frombuffer, uint8
 
-from .. import _forks
+from .._compat.storages import swap
+from .._system import forks
 from ..errors import TorchShareError
 from . import family
 
@@ -23,7 +24,7 @@ _BLOCK = "_torchshare_block"
 _FORMER_BLOCKS = "_torchshare_former_blocks"
 _SHARED_EMPTY = "_torchshare_shared_empty"
 
-_move_lock = _forks.lock()
+_move_lock = forks.lock()
 shared_by_torch = torch._C.StorageBase.is_shared  # type: ignore[attr-defined]
 
 
@@ -75,7 +76,7 @@ def share(storage: UntypedStorage, tensor: Tensor | None = None) -> Hold | None:
         if not storage.resizable() and (tensor is None or _users(tensor) != _ALONE):
             block.keepsake = old  # an exported array may point into the old buffer
         storage.__dict__[_BLOCK] = block
-        storage._swap_data_ptr_(old)  # type: ignore[attr-defined]
+        swap(storage, old)  # type: ignore[misc]
         block.adopt(storage)  # not before: another thread may fork at any point
     return block
 
@@ -99,7 +100,7 @@ def let_go(storage: UntypedStorage) -> None:
     block = storage.__dict__[_BLOCK]
     storage.__dict__.setdefault(_FORMER_BLOCKS, []).append(block)
     block.disown()
-    storage._swap_data_ptr_(UntypedStorage(0, device="cpu"))  # type: ignore[attr-defined]
+    swap(storage, UntypedStorage(0, device="cpu"))  # type: ignore[misc]
 
 
 def allocate(length: int) -> UntypedStorage | None:

@@ -4,12 +4,13 @@ import io
 import sys
 import threading
 
+import numpy
 import torch
 from torch.nn import Module, Parameter
 from torch.nn.parameter import UninitializedTensorMixin  # type: ignore[attr-defined]
 from torch.utils.hooks import RemovableHandle
 
-from . import Reducer, hooks, live, local, module, quantized, storage, tensor, uninitialized
+from . import Reducer, arrays, hooks, live, local, module, quantized, storage, tensor, uninitialized
 from .table import Table
 
 # These are registered with ForkingPickler, in the place of torch's own.
@@ -26,6 +27,7 @@ _BASES: dict[type, Reducer] = {
     torch.Tensor: tensor.reduce_tensor,
     Module: module.reduce_module,
     RemovableHandle: hooks.reduce_handle,
+    numpy.ndarray: arrays.reduce_array,
     local.Local: local.reduce_local,
     threading.local: live.reduce_thread_local,
     io.TextIOWrapper: live.reduce_stream,

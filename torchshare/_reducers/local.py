@@ -10,13 +10,14 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar, final
 
-from .. import _forks, _message
+from .. import _message
+from .._system import forks
 from ..errors import TorchShareError
 from . import Reduced, hooks
 
 T = TypeVar("T")
 
-_lock = _forks.lock()
+_lock = forks.lock()
 _known: weakref.WeakValueDictionary[bytes, Local[Any]] = weakref.WeakValueDictionary()
 # A Local that was built after it arrived stays, so that the next message with it finds its value. So do
 # a parent's values: dropping one would flush or close what the parent still uses.
@@ -100,4 +101,4 @@ def _forget_values() -> None:
         local._built, local._building = [], threading.RLock()
 
 
-_forks.in_child(_forget_values)
+forks.in_child(_forget_values)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from .. import _openmp
+from .._system import openmp
 from ..cuda import _driver
 
 # An optimizer's first step imports torch._dynamo, which takes about as long as torch itself.
@@ -52,7 +52,7 @@ def _preload() -> None:
 def _fork_is_safe() -> bool:
     return (
         sys.platform == "linux"
-        and _openmp.survives_fork()
+        and openmp.survives_fork()
         and not _accelerator_started()
         and not (torch.distributed.is_available() and torch.distributed.is_initialized())
         and not _has_python_threads()

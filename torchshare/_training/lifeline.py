@@ -13,7 +13,7 @@ import threading
 import weakref
 from multiprocessing.connection import Connection
 
-from .. import _forks
+from .._system import forks
 
 _unforkable: weakref.WeakSet[Connection] = weakref.WeakSet()
 _held: list[Connection] = []
@@ -60,4 +60,4 @@ def _after_fork_in_child() -> None:
             _arm(os.open(f"/proc/self/fd/{line.fileno()}", os.O_RDONLY | os.O_NONBLOCK))
 
 
-_forks.in_child(_after_fork_in_child)
+forks.in_child(_after_fork_in_child)

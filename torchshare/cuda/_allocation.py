@@ -16,7 +16,8 @@ import struct
 import weakref
 from typing import Any, NamedTuple
 
-from .. import _forks, _handover, _message
+from .. import _message
+from .._system import forks, handover
 from ..errors import MessageExpired, TorchShareError
 from . import _driver
 
@@ -44,7 +45,7 @@ class Allocation:
         gpu = _driver.devices()[self.device].uuid
         _driver.native().synchronize(self.device)
         _driver.native().descriptor(self.handle)  # exported here, where a failure reaches the sender
-        _handover.offer(_name, _provide)
+        handover.offer(_name, _provide)
         number = next(_numbers)
         message.on_failure(lambda: _unread.pop(number, None))
         _unread[number] = self
@@ -116,12 +117,12 @@ def _hand_back(ticket: Ticket) -> None:
         _unread.pop(ticket.number, None)
         return
     with contextlib.suppress(OSError):  # a sender that has ended holds nothing
-        _handover.fetch(ticket.sender, _REQUEST.pack(ticket.number, ticket.id, False))
+        handover.fetch(ticket.sender, _REQUEST.pack(ticket.number, ticket.id, False))
 
 
 def _exchange(ticket: Ticket) -> int:
     try:
-        descriptor = _handover.fetch(ticket.sender, _REQUEST.pack(ticket.number, ticket.id, True))
+        descriptor = handover.fetch(ticket.sender, _REQUEST.pack(ticket.number, ticket.id, True))
     except ConnectionError as error:
         raise MessageExpired(
             "Cannot receive a CUDA tensor: its sender has ended. GPU memory is handed over when the message "
@@ -144,4 +145,4 @@ def _become_new_process() -> None:
 
 
 _become_new_process()
-_forks.in_child(_become_new_process)
+forks.in_child(_become_new_process)

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 from torch.multiprocessing.reductions import SharedCache, StorageWeakRef
 
-from .. import _forks
+from .._system import forks
 
-lock = _forks.lock()  # held while a storage is looked up and made, or moved
+lock = forks.lock()  # held while a storage is looked up and made, or moved
 
 
 class Place(NamedTuple):

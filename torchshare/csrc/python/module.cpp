@@ -1,5 +1,7 @@
 // The extension's entry point.
 #include "module.h"
+// Python.h comes first.
+#include <initializer_list>
 
 namespace torchshare::python {
 
@@ -21,8 +23,8 @@ PyMODINIT_FUNC PyInit__native() {
   static PyModuleDef definition = {
       PyModuleDef_HEAD_INIT, "torchshare._native", nullptr, -1, nullptr, nullptr, nullptr, nullptr, nullptr};
   PyObject* module = PyModule_Create(&definition);
-  if (module && (add_heap(module) < 0 || add_scan(module) < 0 || add_pipe(module) < 0 || add_cuda(module) < 0)) {
-    Py_CLEAR(module);
+  for (const auto add : {add_heap, add_hold, add_scan, add_swap, add_pipe, add_cuda}) {
+    if (module && add(module) < 0) Py_CLEAR(module);
   }
   return module;
 }

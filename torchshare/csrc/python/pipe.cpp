@@ -52,14 +52,14 @@ PyObject* write_now(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
   return PyBool_FromLong(written);
 }
 
-PyMethodDef functions[] = {method("write_now", write_now, METH_FASTCALL), {}};
+PyMethodDef pipe_functions[] = {method("write_now", write_now, METH_FASTCALL), {}};
 
 }  // namespace
 
 int add_pipe(PyObject* module) {
   const bool named = (acquire_name = PyUnicode_InternFromString("acquire")) &&
                      (release_name = PyUnicode_InternFromString("release"));
-  return named ? PyModule_AddFunctions(module, functions) : -1;
+  return named ? PyModule_AddFunctions(module, pipe_functions) : -1;
 }
 
 }  // namespace torchshare::python

@@ -140,10 +140,10 @@ PyObject* scan(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
   return Scan(arguments[1], budget).run(arguments[0]);
 }
 
-PyMethodDef functions[] = {method("scan", scan, METH_FASTCALL), {}};
+PyMethodDef scan_functions[] = {method("scan", scan, METH_FASTCALL), {}};
 
 }  // namespace
 
-int add_scan(PyObject* module) { return PyModule_AddFunctions(module, functions); }
+int add_scan(PyObject* module) { return PyModule_AddFunctions(module, scan_functions); }
 
 }  // namespace torchshare::python

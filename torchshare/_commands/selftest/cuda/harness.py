@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import cloudpickle
 
-from ...cuda import _driver
+from ....cuda import _driver
 
 _TIMEOUT_S = 120
 

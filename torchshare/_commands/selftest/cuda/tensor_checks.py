@@ -8,8 +8,8 @@ import torch
 
 import torchshare
 
-from ... import cuda
-from ...cuda import _ipc
+from .... import cuda
+from ....cuda import _ipc
 from . import raw
 from .harness import Peer, expect, expect_fork_refusal, expect_refusal, reverse_devices
 

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._heap.api import stats
-from .._layouts import SPARSE, buffers
-from .._training import Worker, hogwild
+from ..._heap.api import stats
+from ..._layouts import SPARSE, buffers
+from ..._training import Worker, hogwild
 
 _TIMEOUT_S = 120
 

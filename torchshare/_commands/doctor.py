@@ -6,10 +6,10 @@ from importlib import metadata
 
 import torch
 
-from . import __version__
-from ._config import options
-from ._extension import native
-from ._heap import api, family
+from .. import __version__
+from .._config import options
+from .._extension import native
+from .._heap import api, family
 
 
 def report() -> str:

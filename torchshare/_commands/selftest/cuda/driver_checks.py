@@ -2,8 +2,8 @@
 
 import os
 
-from ...cuda import _allocation
-from ...cuda._allocation import Allocation
+from ....cuda import _allocation
+from ....cuda._allocation import Allocation
 from . import raw
 from .harness import Peer, expect, expect_fork_refusal, open_descriptors, reverse_devices
 

@@ -1,0 +1,1 @@
+"""Every private name of torch and CPython that torchshare relies on, each with its probe."""

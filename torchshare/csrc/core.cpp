@@ -1,0 +1,10 @@
+// The heap as one translation unit, which compiles faster and lets its small functions be inlined.
+#include "heap/channels.cpp"
+#include "heap/file.cpp"
+#include "heap/heap.cpp"
+#include "heap/members.cpp"
+#include "heap/procfs.cpp"
+#include "heap/recovery.cpp"
+#include "heap/space.cpp"
+#include "heap/table.cpp"
+#include "heap/ticket.cpp"

@@ -1,0 +1,110 @@
+// The Python objects for a heap and for a hold, and what the files that bind the heap share.
+#pragma once
+
+#include "module.h"
+// Python.h comes first.
+#include <cstring>
+
+#include "../heap/heap.h"
+
+namespace torchshare::python {
+
+struct HoldObject;
+
+struct HeapObject {
+  PyObject_HEAD
+  heap::Heap* heap;
+  std::vector<HoldObject*>* holds;  // by record; borrowed, and only touched with the GIL
+  unsigned long long id;
+};
+
+struct HoldObject {
+  PyObject_HEAD
+  HeapObject* heap;
+  heap::Hold hold;
+  PyObject* wrapper;   // a weak reference, or null
+  PyObject* keepsake;  // lives as long as the hold, or null
+};
+
+// Takes over `hold`. A record has one object in a process, however often it is held.
+PyObject* wrap(HeapObject* owner, const heap::Hold& hold);
+
+// Runs `body`, and turns what it throws into a Python exception. It lets through the unwinding with
+// which Python ends a daemon thread that asks for the GIL at exit.
+template <class Body>
+PyObject* guarded(Body body) {
+  try {
+    return body();
+  } catch (const heap::Expired& error) {
+    return raise("MessageExpired", error.what());
+  } catch (const heap::Error& error) {
+    return raise("TorchShareError", error.what());
+  } catch (const std::bad_alloc&) {
+    return PyErr_NoMemory();
+  }
+}
+
+// No destructor takes the GIL back, since that unwinding would abort inside one.
+template <class Body>
+void without_gil(Body body) {
+  std::exception_ptr failure;
+  PyThreadState* state = PyEval_SaveThread();
+  try {
+    body();
+  } catch (const std::exception&) {
+    failure = std::current_exception();
+  }
+  PyEval_RestoreThread(state);
+  if (failure) std::rethrow_exception(failure);
+}
+
+template <class T>
+PyObject* object(T* self) {
+  return reinterpret_cast<PyObject*>(self);
+}
+
+template <class T>
+T* make(PyTypeObject* type) {
+  return reinterpret_cast<T*>(PyType_GenericAlloc(type, 0));
+}
+
+inline void destroy(PyObject* self) {
+  PyTypeObject* type = Py_TYPE(self);
+  PyObject_Free(self);
+  Py_DECREF(object(type));
+}
+
+// A channel's name is its heap and its reference, so that one of another heap is never taken for it.
+struct ChannelName {
+  uint64_t heap, serial, index;
+};
+
+inline PyObject* name_of(const HeapObject* owner, heap::Reference channel) {
+  const ChannelName name{owner->id, channel.serial, channel.index};
+  return PyBytes_FromStringAndSize(reinterpret_cast<const char*>(&name), sizeof name);
+}
+
+inline heap::Reference channel_named(const HeapObject* owner, PyObject* bytes) {
+  ChannelName name;
+  if (!PyBytes_Check(bytes) || PyBytes_Size(bytes) != sizeof name) return {};
+  std::memcpy(&name, PyBytes_AsString(bytes), sizeof name);
+  return name.heap == owner->id ? heap::Reference{heap::Index(name.index), name.serial} : heap::Reference{};
+}
+
+inline heap::Ticket decode(PyObject* bytes) {
+  const bool valid = PyBytes_Check(bytes);
+  return heap::Ticket::decode(valid ? PyBytes_AsString(bytes) : nullptr, valid ? PyBytes_Size(bytes) : 0);
+}
+
+template <class Function>
+PyType_Slot slot(int id, Function function) {
+  return {id, reinterpret_cast<void*>(function)};
+}
+
+inline PyTypeObject* add_type(PyObject* module, const char* name, int size, PyType_Slot* slots) {
+  PyType_Spec spec{name, size, 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};
+  auto* type = reinterpret_cast<PyTypeObject*>(PyType_FromSpec(&spec));
+  return type && PyModule_AddType(module, type) == 0 ? type : nullptr;
+}
+
+}  // namespace torchshare::python
