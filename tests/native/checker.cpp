@@ -238,7 +238,7 @@ TEST(checker_finds_each_kind_of_damage) {
   const Hold end = heap->open_channel(0);
   const Block first = make_block(*heap, 640), freed = make_block(*heap, 640), last = make_block(*heap, 640);
   const Letter letter = post(*heap, 640, end.record);
-  heap->cancel(heap->issue(first.hold.record, {}));
+  heap->cancel(issue(*heap, first.hold.record, {}));
   heap->release(freed.index());
 
   Checker checker(*heap);

@@ -117,7 +117,7 @@ void leave_a_dead_member(const World& world) {
     world.allocate(100), world.allocate(80 * KiB);
     const Hold outer = world.heap->open_channel(0), inner = world.heap->open_channel(0);
     post(*world.heap, 100, inner.record);
-    world.heap->issue(inner.record, outer.record);  // so `inner` is an orphan only once `outer` is gone
+    issue(*world.heap, inner.record, outer.record);  // so `inner` is an orphan only once `outer` is gone
   }).finishes();
 }
 
@@ -149,9 +149,9 @@ CRASH_TEST(crash_in_grow) {
 CRASH_TEST(crash_in_add_chunk) {
   Checker checker(*world.heap);
   const Reference block = world.blocks[0].hold.record;
-  while (checker.header().record_end < kChunkRecords - 8) world.heap->issue(block, world.end.record);
+  while (checker.header().record_end < kChunkRecords - 8) issue(*world.heap, block, world.end.record);
   arm();
-  for (int count = 0; count < 2; ++count) world.heap->issue(block, world.end.record);
+  for (int count = 0; count < 2; ++count) issue(*world.heap, block, world.end.record);
   CHECK(checker.header().chunk_count == 2);
 }
 
@@ -174,8 +174,8 @@ CRASH_TEST(crash_in_shed) {
 CRASH_TEST(crash_in_issue_and_cancel) {
   const Block block = make_block(*world.heap, 100);
   arm();
-  const Ticket ticket = world.heap->issue(block.hold.record, world.end.record);
-  world.heap->issue(world.blocks[0].hold.record, world.end.record);
+  const Ticket ticket = issue(*world.heap, block.hold.record, world.end.record);
+  issue(*world.heap, world.blocks[0].hold.record, world.end.record);
   world.heap->release(block.index());
   world.heap->cancel(ticket);
 }
@@ -194,7 +194,7 @@ CRASH_TEST(crash_in_channels) {
   const Hold kept = world.heap->open_channel(0), end = world.heap->open_channel(0);
   world.heap->keep_unread(kept.record.index);
   world.heap->release(kept.record.index);
-  world.heap->issue(block.hold.record, end.record);
+  issue(*world.heap, block.hold.record, end.record);
   world.heap->release(block.index());
   world.heap->release(end.record.index);
 }
@@ -202,7 +202,8 @@ CRASH_TEST(crash_in_channels) {
 CRASH_TEST(crash_in_seats) {
   const Block block = make_block(*world.heap, 100);
   arm();
-  world.heap->issue(block.hold.record, world.heap->reserve_seat().channel);  // and the seat is given up
+  const Ticket ticket = world.heap->stage(block.hold.record);
+  world.heap->post(&ticket, 1, world.heap->reserve_seat().channel);  // and the seat is given up
   world.heap->stats();
 }
 

@@ -108,9 +108,15 @@ Block make_block(Heap& heap, uint64_t length) {
   return {allocation.hold, pattern};
 }
 
+Ticket issue(Heap& heap, Reference target, Reference channel) {
+  const Ticket ticket = heap.stage(target);
+  heap.post(&ticket, 1, heap.name_of(channel));
+  return ticket;
+}
+
 Letter post(Heap& heap, uint64_t length, Reference channel) {
   const Block block = make_block(heap, length);
-  const Letter letter{heap.issue(block.hold.record, channel), block.pattern};
+  const Letter letter{issue(heap, block.hold.record, channel), block.pattern};
   heap.release(block.index());
   return letter;
 }

@@ -78,6 +78,8 @@ struct Letter {
 };
 
 Block make_block(Heap& heap, uint64_t length);
+// Stages a ticket and posts it.
+Ticket issue(Heap& heap, Reference target, Reference channel);
 // A block that nothing pins but its ticket.
 Letter post(Heap& heap, uint64_t length, Reference channel);
 Block receive(Heap& heap, const Letter& letter);

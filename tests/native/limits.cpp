@@ -42,7 +42,7 @@ void fork_in_doubt(const std::function<std::shared_ptr<void>(Heap&)>& obstacle) 
 }
 
 int descriptor_of(Heap& heap, const Block& block) {
-  const Ticket ticket = heap.issue(block.hold.record, {});
+  const Ticket ticket = issue(heap, block.hold.record, {});
   heap.cancel(ticket);
   return ticket.descriptor;
 }
@@ -82,7 +82,7 @@ TEST(big_table_is_filled) {
   uint64_t tickets = 0;
   Ticket last;
   const std::string error = error_of([&] {
-    for (;; ++tickets) last = heap->issue(block.hold.record, end.record);
+    for (;; ++tickets) last = issue(*heap, block.hold.record, end.record);
   });
   CHECK(mentions(error, "table is full") && tickets > kMaxChunks * kChunkRecords - 16);
   CHECK(mentions(error_of([&] { heap->allocate(100); }), "Stack small tensors"));

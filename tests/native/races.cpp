@@ -104,7 +104,7 @@ TEST(threads_share_a_heap) {
   const auto heap = Heap::create();
   const Block shared = make_block(*heap, 100);
   with_threads(*heap, [&] {
-    CHECK(receive(*heap, {heap->issue(shared.hold.record, {}), shared.pattern}).intact());
+    CHECK(receive(*heap, {issue(*heap, shared.hold.record, {}), shared.pattern}).intact());
     heap->release(shared.index());
     CHECK(heap->alone(shared.index()));
   });

@@ -42,7 +42,7 @@ TEST(tickets_with_wild_references_give_no_other_data) {
   std::map<uint64_t, Block> live;  // by serial
   for (int count = 0; count < 40; ++count) {
     const Block block = make_block(*heap, 100);
-    references.insert(references.end(), {block.hold.record, heap->issue(block.hold.record, {}).self});
+    references.insert(references.end(), {block.hold.record, issue(*heap, block.hold.record, {}).self});
     live.emplace(block.hold.record.serial, block);
     const Letter gone = post(*heap, 100, {});
     references.insert(references.end(), {gone.ticket.target, gone.ticket.self});

@@ -46,21 +46,48 @@ Seat Heap::reserve_seat() {
   Slot slot = claim_slot(State::Seat);
   const Index channel = add_channel(0);
   add_holder(slot.number, channel);
-  return {std::move(slot.description), {channel, table_[channel].serial}};
+  return {std::move(slot.description), name_of({channel, table_[channel].serial})};
 }
 
-Ticket Heap::issue(Reference target, Reference channel) {
+Ticket Heap::stage(Reference target) {
   Lock lock(*this);
   make_ready();
-  const bool known = table_.matches(channel.index, channel.serial) && table_[channel.index].kind == Kind::Channel;
   const Index index = table_.take();
-  table_[index].ticket.target = target.index;
-  table_[index].ticket.channel = known ? channel.index : kNone;
+  Record& record = table_[index];
+  record.ticket.target = target.index;
+  record.ticket.channel = kNone;
+  record.stager() = me_;
   const Reference self = commit(index, Kind::Ticket);
   table_[target.index].tickets += 1;
   if (table_[target.index].kind == Kind::Block) header_.tickets += 1;
-  if (known) table_.push(table_[channel.index].unread, index);
+  table_.push(header_.members[me_].staged, index);
   return {id(), self, target, pid_, file_.descriptor()};
+}
+
+void Heap::post(const Ticket* tickets, size_t count, const ChannelName& name) {
+  Lock lock(*this);
+  const bool known = name.heap == id() && table_.matches(name.index, name.serial) &&
+                     table_[name.index].kind == Kind::Channel;
+  for (const Ticket* ticket = tickets; ticket != tickets + count; ++ticket) {
+    const Index index = ticket->self.index;
+    if (!is_ticket(*ticket) || table_[index].stager() == kPosted) continue;
+    table_.remove(*list_of_ticket(index), index);
+    table_[index].ticket.channel = known ? Index(name.index) : kNone;
+    table_[index].stager() = kPosted;  // COMMIT
+    if (known) table_.push(table_[name.index].unread, index);
+  }
+}
+
+bool Heap::is_ticket(const Ticket& ticket) const {
+  return ticket.heap == id() && table_.matches(ticket.self.index, ticket.self.serial) &&
+         table_[ticket.self.index].kind == Kind::Ticket;
+}
+
+// A staged ticket is on its member's list and a posted one on its channel's. One without a channel is on none.
+List* Heap::list_of_ticket(Index index) const {
+  Record& record = table_[index];
+  if (record.stager() != kPosted) return &header_.members[record.stager()].staged;
+  return record.ticket.channel != kNone ? &table_[record.ticket.channel].unread : nullptr;
 }
 
 Hold Heap::redeem(const Ticket& ticket) {
@@ -74,19 +101,18 @@ Hold Heap::redeem(const Ticket& ticket) {
   }
   if (holds_.size() <= target) holds_.resize(header_.chunk_count * kChunkRecords);
   const Hold result = hold(target, table_[target].kind == Kind::Block ? space_.enter(target) : nullptr);
-  if (table_.matches(ticket.self.index, ticket.self.serial)) drop_ticket(ticket.self.index);  // PINNED
+  if (is_ticket(ticket)) drop_ticket(ticket.self.index);  // PINNED
   return result;
 }
 
 void Heap::cancel(const Ticket& ticket) {
   Lock lock(*this);
-  if (ticket.heap == id() && table_.matches(ticket.self.index, ticket.self.serial)) drop_ticket(ticket.self.index);
+  if (is_ticket(ticket)) drop_ticket(ticket.self.index);
 }
 
 void Heap::drop_ticket(Index index) {
-  if (table_[index].kind != Kind::Ticket) return;
   const Index target = table_[index].ticket.target, channel = table_[index].ticket.channel;
-  if (channel != kNone) table_.remove(table_[channel].unread, index);
+  if (List* list = list_of_ticket(index)) table_.remove(*list, index);
   table_.give_back(index);  // COMMIT
   table_[target].tickets -= 1;
   if (table_[target].kind == Kind::Block) header_.tickets -= 1;

@@ -30,7 +30,7 @@ struct Allocation {
 // Pins what is sent to a child that is about to start, for as long as `descriptor` is open anywhere.
 struct Seat {
   Descriptor descriptor;
-  Reference channel;
+  ChannelName channel;
 };
 
 struct Stats {
@@ -57,10 +57,14 @@ class Heap {
   bool alone(Index index);
 
   Hold open_channel(uint64_t inode);
+  ChannelName name_of(Reference channel) const { return {id(), channel.serial, channel.index}; }
   void keep_unread(Index channel);
   Seat reserve_seat();
-  // `target` is held by this process. A channel that is unknown or gone means none.
-  Ticket issue(Reference target, Reference channel);
+  // A ticket for `target`, which this process holds. It ends with this process unless it is posted (STAGED).
+  Ticket stage(Reference target);
+  // Makes staged tickets unread tickets of the channel, and skips all others, such as those of another heap.
+  // A channel that is unknown or gone means none.
+  void post(const Ticket* tickets, size_t count, const ChannelName& channel);
   // A ticket that was redeemed before still gives its target, while anything else pins that.
   Hold redeem(const Ticket& ticket);
   void cancel(const Ticket& ticket);
@@ -114,6 +118,8 @@ class Heap {
   void settle(Index index);
   Index add_channel(uint64_t inode);
   bool orphaned(Index channel) const;
+  bool is_ticket(const Ticket& ticket) const;
+  List* list_of_ticket(Index index) const;
   void drop_ticket(Index index);
   void join();
   Slot claim_slot(State state);

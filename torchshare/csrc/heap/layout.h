@@ -13,6 +13,7 @@
 //          new one before the old one goes.
 // LIVENESS A member is dead when, and only when, the kernel has let go of its lock on its own byte of
 //          the file. Nothing but its own calls or its death ends its holds.
+// STAGED   A ticket belongs to the member that made it until it is posted, and ends if that member dies.
 // UNREAD   A ticket ends when it is redeemed or cancelled, or when its channel is an orphan: unpinned,
 //          and open in no process of the family. A ticket without a channel waits to be redeemed.
 // SERIAL   No serial is given twice, so a reference to a record that was reused matches nothing.
@@ -27,10 +28,11 @@
 namespace torchshare::heap {
 
 // Changes with anything in this file, or with the encoding of a ticket.
-constexpr uint8_t kVersion = 1;
+constexpr uint8_t kVersion = 2;
 constexpr uint64_t kMagic = 0x6572'6168'7368'6374;
 
 constexpr uint32_t kMaxMembers = 2048;
+constexpr uint16_t kPosted = kMaxMembers;
 constexpr uint32_t kChunkRecords = 1 << 14;
 constexpr uint32_t kMaxChunks = 1024;
 constexpr uint32_t kMaxSegments = 1 << 14;
@@ -91,7 +93,7 @@ struct alignas(64) Record {
   Cell<uint64_t> size;      // truth, of a block
   Cell<uint32_t> holders, tickets;  // how many pins of each kind
   Links neighbours;                 // the ranges on either side, in the segment
-  Links peers;                      // the bin, the channels, the channel's tickets or the unused records
+  Links peers;                      // the bin, the channels, a list of tickets or the unused records
   union {
     Links age;    // of a warm range
     List unread;  // of a channel: the tickets that travel on it
@@ -103,6 +105,8 @@ struct alignas(64) Record {
   // A channel has no range, and uses these two fields for its own ends.
   Cell<uint64_t>& inode() { return offset; }    // truth: of the receiving end; 0 for a child's start-up
   Cell<uint64_t>& next_look() { return size; }  // when to look again for an orphan's end in /proc
+  // Nor has a ticket.
+  Cell<uint16_t>& stager() { return segment; }  // truth: the member that it belongs to, or kPosted
 };
 static_assert(sizeof(Record) == 64);
 
@@ -120,10 +124,12 @@ struct Segment {  // truth
 // A seat stands in for a spawned child until it has read its arguments.
 enum class State : uint8_t { Free, Process, Seat, Immortal };
 
-struct Member {
+// Each member has a cache line of its own, because every message changes its list.
+struct alignas(64) Member {
   Cell<State> state;  // truth
   Cell<bool> guest;   // of another family; only a hint for when guests may leave
   Cell<int32_t> pid;  // only a hint for looking into /proc
+  List staged;        // its tickets that are not posted yet
 };
 
 struct Bins {

@@ -88,6 +88,7 @@ bool Heap::reap_if_dead(uint32_t member) {
   Cell<State>& state = header_.members[member].state;
   // The state is read again after the probe: a member turns immortal without the lock.
   if (member == me_ || state == State::Free || file_.locked(member) || state == State::Immortal) return false;
+  for (const List& staged = header_.members[member].staged; staged.first != kNone;) drop_ticket(staged.first);
   table_.for_each_hold(member, [&](Index index) { remove_holder(member, index); });
   state = State::Free;  // COMMIT
   return true;

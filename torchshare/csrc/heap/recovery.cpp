@@ -48,15 +48,18 @@ void Heap::count_pins() {
   // By COMMIT and PINNED, a bit or a ticket refers only to a record that is in use.
   for (uint32_t member = 0; member < header_.member_end; ++member) {
     if (header_.members[member].state == State::Free) continue;
+    header_.members[member].staged.first = kNone;
+    header_.members[member].staged.last = kNone;
     table_.for_each_hold(member, [&](Index index) { table_[index].holders += 1; });
   }
   uint64_t tickets = 0;
   for (Index index = kNone + 1; index < header_.record_end; ++index) {
     if (table_[index].kind != Kind::Ticket) continue;
-    const auto& [target, channel] = table_[index].ticket;
+    auto& [target, channel] = table_[index].ticket;
+    if (table_[index].stager() != kPosted) channel = kNone;  // its posting may have been cut short
     table_[target].tickets += 1;
     tickets += table_[target].kind == Kind::Block;
-    if (channel != kNone) table_.push(table_[channel].unread, index);
+    if (List* list = list_of_ticket(index)) table_.push(*list, index);
   }
   header_.tickets = tickets;
 }

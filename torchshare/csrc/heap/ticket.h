@@ -13,6 +13,11 @@ struct Reference {
   uint64_t serial = 0;
 };
 
+// A channel as any process may name it. The default names no channel.
+struct ChannelName {
+  uint64_t heap = 0, serial = 0, index = kNone;
+};
+
 struct Ticket {
   using Bytes = std::array<unsigned char, 45>;
 

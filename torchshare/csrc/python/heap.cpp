@@ -78,7 +78,7 @@ PyObject* heap_open_channel(HeapObject* self, PyObject* number) {
 PyObject* heap_reserve_seat(HeapObject* self, PyObject*) {
   return guarded([&] {
     heap::Seat seat = self->heap->reserve_seat();
-    PyObject* result = Py_BuildValue("iN", seat.descriptor.get(), name_of(self, seat.channel));
+    PyObject* result = Py_BuildValue("iN", seat.descriptor.get(), bytes_of(seat.channel));
     if (result) seat.descriptor.release();
     return result;
   });

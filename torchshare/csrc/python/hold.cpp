@@ -24,7 +24,9 @@ int hold_buffer(HoldObject* self, Py_buffer* view, int flags) {
 
 PyObject* hold_issue(HoldObject* self, PyObject* channel) {
   return guarded([&] {
-    const auto bytes = self->heap->heap->issue(self->hold.record, channel_named(self->heap, channel)).encode();
+    const heap::Ticket ticket = self->heap->heap->stage(self->hold.record);
+    self->heap->heap->post(&ticket, 1, channel_named(channel));
+    const auto bytes = ticket.encode();
     return PyBytes_FromStringAndSize(reinterpret_cast<const char*>(bytes.data()), bytes.size());
   });
 }
@@ -51,7 +53,7 @@ PyObject* hold_disown(HoldObject* self, PyObject*) {
   Py_RETURN_NONE;
 }
 
-PyObject* hold_name(HoldObject* self, PyObject*) { return name_of(self->heap, self->hold.record); }
+PyObject* hold_name(HoldObject* self, PyObject*) { return bytes_of(self->heap->heap->name_of(self->hold.record)); }
 
 PyObject* hold_keep_unread(HoldObject* self, PyObject*) {
   return guarded([&] {

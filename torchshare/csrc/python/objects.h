@@ -74,21 +74,17 @@ inline void destroy(PyObject* self) {
   Py_DECREF(object(type));
 }
 
-// A channel's name is its heap and its reference, so that one of another heap is never taken for it.
-struct ChannelName {
-  uint64_t heap, serial, index;
-};
-
-inline PyObject* name_of(const HeapObject* owner, heap::Reference channel) {
-  const ChannelName name{owner->id, channel.serial, channel.index};
+inline PyObject* bytes_of(const heap::ChannelName& name) {
   return PyBytes_FromStringAndSize(reinterpret_cast<const char*>(&name), sizeof name);
 }
 
-inline heap::Reference channel_named(const HeapObject* owner, PyObject* bytes) {
-  ChannelName name;
-  if (!PyBytes_Check(bytes) || PyBytes_Size(bytes) != sizeof name) return {};
-  std::memcpy(&name, PyBytes_AsString(bytes), sizeof name);
-  return name.heap == owner->id ? heap::Reference{heap::Index(name.index), name.serial} : heap::Reference{};
+// The reverse of bytes_of(). Anything else, such as None, names no channel.
+inline heap::ChannelName channel_named(PyObject* bytes) {
+  heap::ChannelName name;
+  if (PyBytes_Check(bytes) && PyBytes_Size(bytes) == sizeof name) {
+    std::memcpy(&name, PyBytes_AsString(bytes), sizeof name);
+  }
+  return name;
 }
 
 inline heap::Ticket decode(PyObject* bytes) {
