@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from torchshare._training.averaging import Replica, replicas_of
+from torchshare._training.hosts.averaging import Replica, replicas_of
 
 
 class IdleOtherHost:

@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import torchshare
-from torchshare._training import cpus
+from torchshare._training.workers import cpus
 
 from .support import Tiny, output_of, source, train, wait_until
 

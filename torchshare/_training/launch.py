@@ -10,17 +10,18 @@ import torch
 from torch.optim import Optimizer
 
 from ..errors import TorchShareError
-from . import cpus, reach
-from .audit import act_on
-from .child import Job
-from .contents import Contents, contents_of, parameters_of
-from .context import context_for
-from .crew import Crew
-from .hosts import Hosts
-from .optimizer_extras import extras_of
-from .progress import Bar
-from .settings import Settings
-from .sharing import share_contents
+from .hosts.rounds import Hosts
+from .sharing import reach
+from .sharing.audit import act_on
+from .sharing.contents import Contents, contents_of, parameters_of
+from .sharing.move import share_contents
+from .sharing.optimizer_extras import extras_of
+from .workers import cpus
+from .workers.child import Job
+from .workers.context import context_for
+from .workers.crew import Crew
+from .workers.environment import Settings
+from .workers.progress import Bar
 
 R = TypeVar("R")
 

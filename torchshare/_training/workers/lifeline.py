@@ -13,7 +13,7 @@ import threading
 import weakref
 from multiprocessing.connection import Connection
 
-from .._system import forks
+from ..._system import forks
 
 _unforkable: weakref.WeakSet[Connection] = weakref.WeakSet()
 _held: list[Connection] = []

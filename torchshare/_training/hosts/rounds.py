@@ -14,10 +14,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ..distributed import _torchrun_node
-from ..errors import TorchShareError, WorkerError
+from ...distributed import _torchrun_node
+from ...errors import TorchShareError, WorkerError
+from ..workers.crew import Crew
 from .averaging import Replica, digest, replicas_of
-from .crew import Crew
 
 _FIRST_POLL_S = 0.0002
 _LONGEST_POLL_S = 0.02

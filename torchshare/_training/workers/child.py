@@ -18,15 +18,16 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim import Optimizer
 
-from .._channels.connections import read_to_load
-from .._reducers import cuda
-from .._reducers.by_value import ByValue
-from . import lifeline, optimizer_extras, reach
-from .audit import Audit, Findings
-from .contents import contents_of
+from ..._channels.connections import read_to_load
+from ..._reducers import cuda
+from ..._reducers.by_value import ByValue
+from ..sharing import optimizer_extras, reach
+from ..sharing.audit import Audit, Findings
+from ..sharing.contents import contents_of
+from ..sharing.move import keep_shared
+from . import lifeline
+from .environment import Settings, limit_threads, seed_generators
 from .progress import Report
-from .settings import Settings, limit_threads, seed_generators
-from .sharing import keep_shared
 from .worker import Worker
 
 

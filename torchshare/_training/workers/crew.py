@@ -10,14 +10,14 @@ from typing import Any
 
 import torch
 
-from .. import _diagnose, _message
-from .._layouts import values_of
-from .._reducers import Reduced
-from .._reducers.by_value import ByValue
-from ..cuda import _ipc
-from ..errors import WorkerError
+from ... import _diagnose, _message
+from ..._layouts import values_of
+from ..._reducers import Reduced
+from ..._reducers.by_value import ByValue
+from ...cuda import _ipc
+from ...errors import WorkerError
+from ..sharing.contents import contents_of
 from . import child, lifeline
-from .contents import contents_of
 from .progress import REFRESH_S, Bar, Report
 
 _GRACE_S = 2  # between SIGTERM and SIGKILL

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import torch
 
-from .._system import openmp
-from ..cuda import _driver
+from ..._system import openmp
+from ...cuda import _driver
 
 # An optimizer's first step imports torch._dynamo, which takes about as long as torch itself.
 _PRELOAD = ("torch", "torch._dynamo", "torchshare", "torchshare._training")

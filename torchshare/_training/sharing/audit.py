@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim import Optimizer
 
-from .._layouts import values_of
-from ..errors import TorchShareError, TorchShareWarning
-from . import counters, optimizer_state, reach
+from ..._layouts import values_of
+from ...errors import TorchShareError, TorchShareWarning
+from . import loose_state, optimizer_state, reach
 from .contents import contents_of, parameters_of
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -27,7 +27,7 @@ class PrivateState(NamedTuple):
 
 class OptimizerFindings(NamedTuple):
     private_state: list[PrivateState]
-    counters: counters.Counters
+    counters: loose_state.Counters
 
 
 class Findings(NamedTuple):
@@ -44,7 +44,7 @@ class Audit:
         others = reach.tensors_of(reach.reachable(fn, args, contents))
         self.copies = {path: (tensor, tensor._version) for path, tensor in others if _is_private(tensor)}
         self.buffers = {path: buffer.detach() for path, buffer in contents.buffers.items()}
-        self.optimizers = [(each, parameters_of(each), counters.read(each)) for each in optimizers]
+        self.optimizers = [(each, parameters_of(each), loose_state.read(each)) for each in optimizers]
         state = [tensor for optimizer in optimizers for tensor in optimizer_state.tensors(optimizer)]
         # Holding the memory keeps its addresses from being used again.
         self.memory = {_address(tensor): values_of(tensor) for tensor in (*contents.tensors.values(), *state)}
@@ -82,7 +82,11 @@ class Audit:
         )
 
     def _of_optimizer(
-        self, optimizer: Optimizer, stepped: list[torch.Tensor], before: counters.Counters, with_values: bool
+        self,
+        optimizer: Optimizer,
+        stepped: list[torch.Tensor],
+        before: loose_state.Counters,
+        with_values: bool,
     ) -> OptimizerFindings:
         positions = {id(parameter): position for position, parameter in enumerate(stepped)}
         private = [
@@ -90,7 +94,7 @@ class Audit:
             for parameter, name, value in optimizer_state.entries(optimizer)
             if id(parameter) in positions and not self._is_shared(value)
         ]
-        return OptimizerFindings(private, counters.changed(optimizer, before))
+        return OptimizerFindings(private, loose_state.changed(optimizer, before))
 
 
 def _is_private(tensor: torch.Tensor) -> bool:
@@ -124,7 +128,7 @@ def act_on(findings: list[Findings], optimizers: list[Optimizer], known_private:
         stepped = parameters_of(optimizer)
         for entry in by_rank[0].private_state:
             optimizer.state[stepped[entry.parameter]][entry.name] = entry.value
-        counters.write(optimizer, by_rank[0].counters)
+        loose_state.write(optimizer, by_rank[0].counters)
         names = {entry.name for found in by_rank for entry in found.private_state}
         names |= {str(place) for found in by_rank for place in found.counters}
         names = {name for name in names if not optimizer_state.covers(known_private, name)}

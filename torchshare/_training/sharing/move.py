@@ -8,10 +8,10 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from .. import _sparse_step, cuda
-from .._layouts import values_of
-from ..cuda import _driver
-from ..errors import TorchShareError, TorchShareWarning
+from ... import _sparse_step, cuda
+from ..._layouts import values_of
+from ...cuda import _driver
+from ...errors import TorchShareError, TorchShareWarning
 from . import first_step, optimizer_state
 from .contents import Contents, contents_of, items_of, parameters_of
 

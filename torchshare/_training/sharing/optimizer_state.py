@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.optim import LBFGS, SGD, Optimizer, SparseAdam
 
-from ..errors import TorchShareError
+from ...errors import TorchShareError
 from . import first_step, foreign_state
 
 Group = dict[str, Any]

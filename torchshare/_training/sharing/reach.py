@@ -14,10 +14,10 @@ from torch import nn
 from torch.optim import LBFGS, Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from .._reducers.code import ValuePickler
-from .._reducers.namespaces import global_names, main_globals
-from .._reducers.rehearsal import Sink
-from .._reducers.script import MAIN
+from ..._reducers.code import ValuePickler
+from ..._reducers.namespaces import global_names, main_globals
+from ..._reducers.rehearsal import Sink
+from ..._reducers.script import MAIN
 from .contents import Contents, contents_of, items_of, parameters_of
 
 _LARGEST_CONTAINER = 64  # a larger one may be a whole dataset

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim import Optimizer
 
-from . import counters
+from . import loose_state
 from .contents import parameters_of
 
 State = dict[str, Any]
@@ -38,7 +38,7 @@ def _rehearse(optimizer: Optimizer, parameters: list[torch.Tensor], sparse_gradi
     initial = _Twin(optimizer, parameters, sparse_gradients).record(seeds=[0])
     lazy = _Twin(optimizer, parameters, sparse_gradients)
     on_other_gradients = lazy.record(_TEST_SEEDS)
-    beside = set(map(str, counters.changed(lazy.optimizer, counters.read(optimizer))))
+    beside = set(map(str, loose_state.changed(lazy.optimizer, loose_state.read(optimizer))))
     if _same_states(initial, on_other_gradients):
         # A counter may have been stored only after its first increment.
         tensors = [{name: v for name, v in state.items() if isinstance(v, torch.Tensor)} for state in initial]

@@ -1,0 +1,1 @@
+"""Averages a model between hosts while their workers train it."""

@@ -1,0 +1,1 @@
+"""Starts, watches, steers and stops the worker processes of one host."""
