@@ -1,5 +1,7 @@
 """What `python -m torchshare doctor` prints."""
 
+import contextlib
+import importlib
 import platform
 from collections.abc import Iterator
 from importlib import metadata
@@ -7,9 +9,11 @@ from importlib import metadata
 import torch
 
 from .. import __version__
+from .._compat import names, probes
 from .._config import options
 from .._extension import native
 from .._heap import api, family
+from .._patches import reducers, table
 
 
 def report() -> str:
@@ -27,6 +31,7 @@ def _facts() -> Iterator[tuple[str, object]]:
     yield "python", platform.python_version()
     yield "system", platform.platform()
     yield "options", f"hooks={options.hooks} strict={options.strict}"
+    yield from _features()
     yield from _process_limits()
 
     heap = family.home()
@@ -37,6 +42,19 @@ def _facts() -> Iterator[tuple[str, object]]:
         yield "hole punching", "yes" if heap.can_punch() else "no: freed memory is reused, but never returned"
         use = f"{_bytes(stats.used_bytes)} in {stats.blocks} blocks, {_bytes(stats.idle_bytes)} idle"
         yield "heap use", f"{use}, {stats.tickets} tickets, {stats.members} member(s)"
+
+
+def _features() -> Iterator[tuple[str, object]]:
+    """Names each feature that has fallen back to stock behaviour, with the reason."""
+    for feature in table.FEATURES:
+        with contextlib.suppress(ImportError):  # A feature is probed when its module is imported.
+            importlib.import_module(feature.when)
+    known = dict.fromkeys([*(feature.name for feature in table.FEATURES), *names.NEEDS])
+    off = {name: reason for name in known if (reason := probes.why_not(name))}
+    yield "features", f"{len(off)} of {len(known)} fall back to stock behaviour" if off else "all work"
+    yield from ((f"feature {name!r} is off", reason) for name, reason in off.items())
+    if reducers.storages_go_elsewhere():
+        yield "reducers", "another library has registered one for storages, so tensors go by that"
 
 
 def _process_limits() -> Iterator[tuple[str, object]]:

@@ -1,23 +1,30 @@
 """A whole object with its functions and classes by value, inside any message."""
 
+import functools
 import io
 import pickle
+from collections.abc import Callable
+from typing import Any
 
 from .. import _message
 from . import Reduced, trailer
 
 
 class ByValue:
-    """Arrives as `obj` itself, also where that holds closures or what a notebook has defined."""
+    """Arrives as `obj` itself, also where that holds closures or what a notebook has defined.
 
-    def __init__(self, obj: object) -> None:
-        self.obj = obj
+    `make_pickler(file, protocol)` may give a pickler with other rules. Its dispatch table must be a `Table`.
+    """
+
+    def __init__(self, obj: object, make_pickler: Callable[[Any, int], Any] | None = None) -> None:
+        self.obj, self.make_pickler = obj, make_pickler
 
     def __reduce__(self) -> Reduced:
         from .code import ValuePickler
 
         buffer = io.BytesIO()
-        pickler = ValuePickler(buffer, pickle.DEFAULT_PROTOCOL, {})
+        make_pickler = self.make_pickler or functools.partial(ValuePickler, known={})
+        pickler = make_pickler(buffer, pickle.DEFAULT_PROTOCOL)
         with _message.during(_message.current().part(dry=False)) as part:
             part.table = pickler.dispatch_table
             pickler.dump(self.obj)

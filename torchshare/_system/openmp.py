@@ -23,6 +23,14 @@ def pause() -> None:
         pause_all(_PAUSE_SOFT)
 
 
+def pause_at_forks() -> Callable[[], None]:
+    """From now on, call `pause()` before each fork. Returns what ends that."""
+    active = [True]
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=lambda: pause() if active else None)
+    return active.clear
+
+
 def survives_fork() -> bool:
     """Whether a child forked after `pause()` can run parallel regions."""
     return not _uses_libgomp() or _pause_function() is not None

@@ -13,6 +13,8 @@ from .._heap import storages
 from .._layouts import SPARSE, buffers
 from .._reducers import hooks, wrapper
 from .._reducers.tensor import watch_if_trained
+from . import reducers
+from .installation import Feature, Patch
 
 Method = Callable[..., Any]
 
@@ -28,14 +30,16 @@ def _parts(tensor: Tensor) -> Sequence[Tensor]:
 
 
 def share_memory(stock: Method) -> Method:
-    def share_memory_(self: Tensor) -> Tensor:
+    def share_memory_(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         parts = _parts(self)
         if not parts:
-            if type(self) in (Tensor, Parameter) and self.is_cpu and self.layout is torch.strided:
-                storages.share(self.untyped_storage(), self)  # which may free more, knowing the tensor
-            return stock(self)
+            plain = type(self) in (Tensor, Parameter) and self.is_cpu and self.layout is torch.strided
+            if plain and not reducers.storages_go_elsewhere():
+                # Given the tensor, this can tell that no array points into the old buffer, and frees that.
+                storages.share(self.untyped_storage(), self)
+            return stock(self, *args, **kwargs)
         for part in parts:
-            part.share_memory_()
+            part.share_memory_(*args, **kwargs)
         watch_if_trained(self)
         return self
 
@@ -43,20 +47,20 @@ def share_memory(stock: Method) -> Method:
 
 
 def is_shared(stock: Method) -> Method:
-    def is_shared(self: Tensor) -> bool:
+    def is_shared(self: Tensor, *args: Any, **kwargs: Any) -> bool:
         parts = _parts(self)
-        return all(part.is_shared() for part in parts) if parts else stock(self)
+        return all(part.is_shared() for part in parts) if parts else stock(self, *args, **kwargs)
 
     return is_shared
 
 
 def share_module(stock: Method) -> Method:
-    def share_memory(self: Module) -> Module:
+    def share_memory(self: Module, *args: Any, **kwargs: Any) -> Module:
         matrix = getattr(sys.modules.get("torch_sparse"), "SparseTensor", None)
         if matrix is not None:
             for module in self.modules():
                 _share_matrices(vars(module), matrix, set())
-        return stock(self)
+        return stock(self, *args, **kwargs)
 
     return share_memory
 
@@ -72,11 +76,34 @@ def _share_matrices(value: Any, matrix: type[Any], seen: set[int]) -> None:
 
 def register_hook(table: str) -> Callable[[Method], Method]:
     def replace(stock: Method) -> Method:
-        def register(self: Tensor, hook: Any) -> Any:
+        def register(self: Tensor, hook: Any, *args: Any, **kwargs: Any) -> Any:
             if not has_torch_function_unary(self):
                 hooks.warn_if_arrived(getattr(self, table), hook)
-            return stock(self, hook)
+            return stock(self, hook, *args, **kwargs)
 
         return register
 
     return replace
+
+
+FEATURES = [
+    Feature(
+        "sharing tensors",
+        [
+            Patch("torch", "Tensor.share_memory_", share_memory),
+            Patch("torch", "Tensor.is_shared", is_shared),
+            Patch("torch.nn", "Module.share_memory", share_module),
+        ],
+    ),
+    Feature(
+        "repeated hooks",
+        [
+            Patch("torch", "Tensor.register_hook", register_hook("_backward_hooks")),
+            Patch(
+                "torch",
+                "Tensor.register_post_accumulate_grad_hook",
+                register_hook("_post_accumulate_grad_hooks"),
+            ),
+        ],
+    ),
+]

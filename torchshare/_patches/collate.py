@@ -1,6 +1,6 @@
-"""`default_collate` for sparse samples.
+"""`default_collate` for sparse samples, and for samples of different sizes.
 
-A batch is COO whatever the samples' layout. Torch's batched compressed layouts need the same number of
+A sparse batch is COO whatever the samples' layout. Torch's batched compressed layouts need the same number of
 entries in every sample, and a layout that changed from batch to batch would be a trap.
 """
 
@@ -12,20 +12,33 @@ from torch import Tensor
 
 from .._layouts import BY_ROW, SPARSE, buffers
 from ..errors import TorchShareError
+from .installation import Action, Feature, Patch, Undo
 
 Collate = Callable[..., Any]
 
 
 def collate_tensors(stock: Collate) -> Collate:
-    def collate_tensor_fn(batch: Sequence[Tensor], **options: Any) -> Any:
-        some_sparse = any(getattr(sample, "layout", None) in SPARSE for sample in batch)
-        return stack(batch) if some_sparse else stock(batch, **options)
+    def collate_tensor_fn(batch: Sequence[Tensor], *args: Any, **kwargs: Any) -> Any:
+        if any(getattr(sample, "layout", None) in SPARSE for sample in batch):
+            return stack(batch)
+        try:
+            return stock(batch, *args, **kwargs)
+        except RuntimeError as error:
+            if "not resizable" not in str(error):
+                raise
+        # A worker sizes the shared batch by all samples, and then shapes it by the first. This is what a
+        # loader without workers does, and its error names the sizes.
+        return torch.stack(list(batch))
 
     return collate_tensor_fn
 
 
-def in_map(stock: dict[Any, Collate]) -> dict[Any, Collate]:
-    return {Tensor: collate_tensors(stock[Tensor])}
+def _enter_in_map() -> Undo:
+    """Others refer to the map, so it changes in place."""
+    functions = torch.utils.data._utils.collate.default_collate_fn_map
+    stock = functions[Tensor]
+    ours = functions[Tensor] = collate_tensors(stock)
+    return lambda: functions.update({Tensor: stock} if functions.get(Tensor) is ours else {})
 
 
 def stack(samples: Sequence[Tensor]) -> Tensor:
@@ -91,3 +104,14 @@ def _expand(layout: torch.layout, compressed: Tensor, plain: Tensor, values: Ten
         rows, columns = (index.flatten() for index in torch.broadcast_tensors(rows, columns))
         values = values.flatten(0, 2)
     return torch.stack([rows, columns]), values
+
+
+FEATURES = [
+    Feature(
+        "collate",
+        [
+            Patch("torch.utils.data._utils.collate", "collate_tensor_fn", collate_tensors),
+            Action("replacing the entry for Tensor in default_collate_fn_map", _enter_in_map),
+        ],
+    )
+]

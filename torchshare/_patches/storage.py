@@ -1,6 +1,5 @@
 """UntypedStorage. Torch takes heap memory for private memory, and would copy it out again to share it."""
 
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +9,8 @@ from torch import UntypedStorage
 from .._heap import storages
 from .._reducers import storage as reducer
 from ..errors import TorchShareError
+from . import reducers
+from .installation import Action, Feature, Patch
 
 Method = Callable[..., Any]
 
@@ -18,8 +19,10 @@ def is_shared(stock: Method) -> Method:
     return lambda self: storages.is_shared(self) or stock(self)
 
 
-def share_memory(_: Method) -> Method:
-    def share_memory_(self: UntypedStorage) -> UntypedStorage:
+def share_memory(stock: Method) -> Method:
+    def share_memory_(self: UntypedStorage, *args: Any, **kwargs: Any) -> UntypedStorage:
+        if args or kwargs or reducers.storages_go_elsewhere():
+            return stock(self, *args, **kwargs)
         reducer.share(self)
         return self
 
@@ -28,25 +31,18 @@ def share_memory(_: Method) -> Method:
 
 def keep_block(stock: Method) -> Method:
     """`share_memory_` while torchshare is uninstalled."""
-    return lambda self: self if storages.block_of(self) is not None else stock(self)
-
-
-def reduce_block(stock: Method) -> Method:
-    """Torch's own reducer, for programs that call or register it."""
-
-    def reduce_storage(storage: Any) -> Any:
-        in_heap = type(storage) is UntypedStorage and storages.block_of(storage) is not None
-        return reducer.reduce_storage(storage) if in_heap else stock(storage)
-
-    return reduce_storage
+    return lambda self, *args, **kwargs: (
+        self if storages.block_of(self) is not None else stock(self, *args, **kwargs)
+    )
 
 
 def new_shared(stock: Any) -> Any:
     """`default_collate` and PyG build their batches in what this returns."""
 
-    def _new_shared(cls: type, size: int, *, device: Any = "cpu") -> UntypedStorage:
-        storage = storages.allocate(size) if torch.device(device).type == "cpu" else None
-        return storage if storage is not None else stock.__func__(cls, size, device=device)
+    def _new_shared(cls: type, size: int, *, device: Any = "cpu", **kwargs: Any) -> UntypedStorage:
+        ours = torch.device(device).type == "cpu" and not kwargs and not reducers.storages_go_elsewhere()
+        storage = storages.allocate(size) if ours else None
+        return storage if storage is not None else stock.__func__(cls, size, device=device, **kwargs)
 
     return classmethod(_new_shared)
 
@@ -86,7 +82,23 @@ def leave_heap(stock: Method) -> Method:
     return share
 
 
-def reset_torch_locks() -> None:
-    """Another thread may have been sharing a storage when this process was forked."""
-    torch.storage._share_memory_lock = threading.Lock()
-    torch.storage._share_memory_map.clear()
+# While a block lives, this stays even after uninstall(), since torch would end its sharing in silence.
+HEAP = Feature(
+    "heap",
+    [
+        Patch("torch", "UntypedStorage.is_shared", is_shared),
+        Patch("torch", "UntypedStorage.share_memory_", keep_block),
+        Patch("torch", "UntypedStorage.new", new),
+        Patch("torch", "UntypedStorage.resize_", resize),
+        Patch("torch", "UntypedStorage._share_fd_cpu_", leave_heap),
+        Patch("torch", "UntypedStorage._share_filename_cpu_", leave_heap),
+        Action("guarding the registered reducer for storages", reducers.guard_blocks),
+        Patch("torch.multiprocessing.reductions", "reduce_storage", reducers.keep_blocks),
+    ],
+)
+
+FEATURES = [
+    HEAP,
+    Feature("sharing storages", [Patch("torch", "UntypedStorage.share_memory_", share_memory)], ["heap"]),
+    Feature("batches in the heap", [Patch("torch", "UntypedStorage._new_shared", new_shared)], ["heap"]),
+]

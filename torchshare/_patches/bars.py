@@ -11,6 +11,7 @@ from typing import Any
 
 from .. import _message
 from .._reducers import ATOMS
+from .installation import Feature, Patch
 
 _OPTIONS = ("total", "desc", "unit", "unit_scale", "unit_divisor", "leave", "bar_format")
 _PLAIN_ITERABLES = (range, list, tuple, dict, set, frozenset, str, bytes)
@@ -58,3 +59,6 @@ def _fields(base: Any) -> frozenset[str]:
 
 def _nowhere() -> object:
     return types.SimpleNamespace(write=len, flush=int)
+
+
+FEATURES = [Feature("progress bars", [Patch("tqdm.std", "tqdm.__reduce_ex__", reduce_bar)], when="tqdm.std")]

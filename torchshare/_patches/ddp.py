@@ -11,12 +11,13 @@ from torch.nn import Module
 
 from .._layouts import SPARSE, buffers
 from ..errors import TorchShareError
+from .installation import Feature, Patch
 
 Method = Callable[..., Any]
 
 
 def refuse_sparse_parameters(stock: Method) -> Method:
-    def _build_params_for_reducer(self: Any) -> Any:
+    def _build_params_for_reducer(self: Any, *args: Any, **kwargs: Any) -> Any:
         for name, parameter in self.module.named_parameters():
             trained = parameter.requires_grad and parameter.layout in SPARSE
             if trained and not self.parameters_to_ignore & {name, f".{name}"}:
@@ -27,7 +28,7 @@ def refuse_sparse_parameters(stock: Method) -> Method:
                 )
             if trained:  # torch looks for a parameter of the top module under this name here
                 self.parameters_to_ignore |= {name, name if "." in name else f".{name}"}
-        return stock(self)
+        return stock(self, *args, **kwargs)
 
     return _build_params_for_reducer
 
@@ -40,12 +41,14 @@ def sync_states(stock: Method) -> Method:
         src: int,
         params_and_buffers_to_ignore: Any,
         broadcast_buffers: bool = True,
+        *args: Any,
+        **kwargs: Any,
     ) -> None:
         ignored = params_and_buffers_to_ignore
         states = [*module.named_parameters(), *(module.named_buffers() if broadcast_buffers else ())]
         found = {name: t for name, t in states if name not in ignored and t.layout in SPARSE}
         ignored = {*ignored, *found} if found else ignored
-        stock(module, process_group, broadcast_bucket_size, src, ignored, broadcast_buffers)
+        stock(module, process_group, broadcast_bucket_size, src, ignored, broadcast_buffers, *args, **kwargs)
         _broadcast(list(found.values()), module, process_group, broadcast_bucket_size, src)
 
     return _sync_module_states
@@ -53,12 +56,17 @@ def sync_states(stock: Method) -> Method:
 
 def broadcast(stock: Method) -> Method:
     def _distributed_broadcast_coalesced(
-        self: Any, tensors: list[Tensor], buffer_size: int, authoritative_rank: int = 0
+        self: Any,
+        tensors: list[Tensor],
+        buffer_size: int,
+        authoritative_rank: int = 0,
+        *args: Any,
+        **kwargs: Any,
     ) -> None:
         found = [tensor for tensor in tensors if tensor.layout in SPARSE]
         dense = [tensor for tensor in tensors if tensor.layout not in SPARSE]
         if dense or not found:
-            stock(self, dense, buffer_size, authoritative_rank)
+            stock(self, dense, buffer_size, authoritative_rank, *args, **kwargs)
         _broadcast(found, self.module, self.process_group, buffer_size, authoritative_rank)
 
     return _distributed_broadcast_coalesced
@@ -138,3 +146,17 @@ def _replace(module: Module, old: Tensor, new: Tensor) -> Tensor:
         for table in tables:
             table.update({name: new for name, value in table.items() if value is old})
     return new
+
+
+_DDP = "torch.nn.parallel.distributed"
+
+FEATURES = [
+    Feature(
+        "sparse DDP",
+        [
+            Patch(_DDP, "_sync_module_states", sync_states),
+            Patch(_DDP, "DistributedDataParallel._distributed_broadcast_coalesced", broadcast),
+            Patch(_DDP, "DistributedDataParallel._build_params_for_reducer", refuse_sparse_parameters),
+        ],
+    ),
+]

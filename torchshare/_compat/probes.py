@@ -1,0 +1,77 @@
+"""Checks that the names that a feature needs are there, and remembers why a feature is off."""
+
+import functools
+import importlib
+import inspect
+from collections.abc import Iterator
+from types import CodeType
+from typing import Any
+
+from .names import NEEDS, Field, Name
+
+_reported: dict[str, str] = {}
+
+
+def works(feature: str) -> bool:
+    return why_not(feature) is None
+
+
+def why_not(feature: str) -> str | None:
+    """Returns the reason why a feature is off, or None if it can be used."""
+    return _reported.get(feature) or _first_fault(feature)
+
+
+def report(feature: str, reason: str | None) -> None:
+    """Records why a feature's patches could not be applied. A reason of None clears the record."""
+    if reason is None:
+        _reported.pop(feature, None)
+    else:
+        _reported[feature] = reason
+
+
+def find(module: str, attribute: str, default: Any = None) -> Any:
+    """Returns an attribute of a module, which may be a dotted path, or `default` if there is none."""
+    try:
+        return functools.reduce(getattr, attribute.split("."), importlib.import_module(module))
+    except (ImportError, AttributeError):
+        return default
+
+
+@functools.cache
+def _first_fault(feature: str) -> str | None:
+    return next(filter(None, map(_fault, NEEDS.get(feature, ()))), None)
+
+
+_ABSENT = object()
+
+
+def _fault(need: Name | Field) -> str | None:
+    if isinstance(need, Field):
+        owner = find(need.module, need.owner)
+        found = isinstance(owner, type) and any(need.name in code.co_names for code in _methods(owner))
+        return None if found else f"{need} is missing"
+    value = find(need.module, need.attribute, _ABSENT)
+    if value is _ABSENT:
+        return f"{need} is missing"
+    if need.arguments is not None and not _takes(value, need.arguments):
+        return f"{need} no longer takes {need.arguments} argument(s)"
+    return None
+
+
+def _methods(cls: type) -> Iterator[CodeType]:
+    """The code of the class's methods, as they were before anybody wrapped them."""
+    for base in cls.__mro__[:-1]:
+        for method in vars(base).values():
+            if inspect.isfunction(method) and inspect.isfunction(stock := inspect.unwrap(method)):
+                yield stock.__code__
+
+
+def _takes(function: Any, count: int) -> bool:
+    """Whether a call with that many positional arguments binds. A function written in C cannot tell."""
+    if not inspect.isfunction(getattr(function, "__func__", function)):
+        return callable(function)
+    try:
+        inspect.signature(function).bind(*range(count))
+    except TypeError:
+        return False
+    return True

@@ -1,0 +1,20 @@
+"""Makes "torchshare" a name that joblib knows for a backend. The backend is loaded when it is first used."""
+
+import importlib
+import sys
+from typing import Any
+
+from .installation import Action, Feature, Undo
+
+
+def _make_backend(*args: Any, **kwargs: Any) -> Any:
+    return importlib.import_module("torchshare._joblib").Backend(*args, **kwargs)
+
+
+def _register() -> Undo:
+    parallel = sys.modules["joblib.parallel"]
+    parallel.register_parallel_backend("torchshare", _make_backend)
+    return lambda: parallel.BACKENDS.pop("torchshare", None)
+
+
+FEATURES = [Feature("joblib", [Action("registering a joblib backend", _register)], when="joblib.parallel")]
