@@ -19,6 +19,7 @@ import torch
 from torch.utils._pytree import tree_flatten, tree_map
 
 from torchshare._commands.selftest.cuda import raw
+from torchshare._compat import storages
 
 POSSIBLE = not torch.backends.cuda.is_built()
 
@@ -28,7 +29,7 @@ _DENSE_METADATA_OPS = {"set_", "as_strided", "view", "_reshape_alias", "view_as_
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
-state = SimpleNamespace(started_in=None, libraries=[], exports=[], waits=0, caches_emptied=0)
+state = SimpleNamespace(started_in=None, libraries=[], exports=[], caches_emptied=0)
 
 
 def managed_tensor(capsule):
@@ -150,9 +151,10 @@ def _device_count():
     return len(visible.split(",")) if visible else len(os.environ.get("SIMULATED_GPUS", "ss"))
 
 
-# Torch's IPC. A handle names a file of the sender, and a counter is another.
+# Torch's IPC. All storages of a GPU lie in one segment of the allocator, and so have one handle. A storage's
+# offset in it is the descriptor of the file that holds its bytes. A counter is another file.
 
-_HANDLE = struct.Struct("iii")  # pid, descriptor, physical device
+_HANDLE = struct.Struct("ii")  # pid, physical device
 
 
 def _path(pid, descriptor):
@@ -162,21 +164,23 @@ def _path(pid, descriptor):
 def _share_cuda(storage):
     if vars(storage).get("received"):
         raise RuntimeError("Attempted to send CUDA tensor received from another process")
+    if vars(storage).get("foreign"):
+        raise RuntimeError("invalid device pointer")
     if "descriptor" not in vars(storage):
         storage.descriptor = os.memfd_create("torch-ipc")
         storage.file = torch.UntypedStorage.from_file(_path("self", storage.descriptor), True, len(storage))
         storage.file.copy_(_host_storage(storage))
-        storage._swap_data_ptr_(_cuda_bytes(storage.file, storage.device.index).untyped_storage())
+        storages.swap(storage, _cuda_bytes(storage.file, storage.device.index).untyped_storage())
     counter = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
     counter.write(b"+")
     state.exports.append(SimpleNamespace(counter=counter, memory=storage.file))
-    handle = _HANDLE.pack(os.getpid(), storage.descriptor, _physical(storage.device.index))
+    handle = _HANDLE.pack(os.getpid(), _physical(storage.device.index))
     counter_path = _path(os.getpid(), counter.fileno()).encode()
-    return storage.device.index, handle, len(storage), 0, counter_path, 0, bytes(64), True
+    return storage.device.index, handle, len(storage), storage.descriptor, counter_path, 0, bytes(64), True
 
 
-def _new_shared_cuda(index, handle, nbytes, offset, counter, counter_offset, event, event_recorded):
-    pid, descriptor, physical = _HANDLE.unpack(handle)
+def _new_shared_cuda(index, handle, nbytes, descriptor, counter, counter_offset, event, event_recorded):
+    pid, physical = _HANDLE.unpack(handle)
     if pid == os.getpid() or physical != _physical(index) or not os.path.exists(_path(pid, descriptor)):
         raise RuntimeError("CUDA error: invalid resource handle")
     file = torch.UntypedStorage.from_file(_path(pid, descriptor), True, nbytes)
@@ -197,9 +201,13 @@ def counters():
     return [2 - os.fstat(export.counter.fileno()).st_size for export in state.exports]
 
 
-def _event_from_ipc_handle(device, handle):
-    assert device.type == "cuda" and len(handle) == 64
-    return SimpleNamespace(synchronize=lambda: _count("waits"))
+def _has_standard_deleter(address):
+    """Exporting a storage replaces its deleter, and one that was received never had the allocator's."""
+    return not vars(torch.UntypedStorage._new_with_weak_ptr(address)).keys() & {
+        "descriptor",
+        "received",
+        "foreign",
+    }
 
 
 def _count(name):
@@ -224,7 +232,7 @@ def install():
         synchronize=_synchronize,
         empty_cache=lambda: _count("caches_emptied"),
     )
-    torch.cuda.Event.from_ipc_handle = staticmethod(_event_from_ipc_handle)
+    torch._C._has_Standard_Deleter = _has_standard_deleter
     torch.UntypedStorage._share_cuda_ = _share_cuda
     torch.UntypedStorage._new_shared_cuda = staticmethod(_new_shared_cuda)
     torch.UntypedStorage._release_ipc_counter_cuda = staticmethod(_release_counter)

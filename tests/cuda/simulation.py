@@ -26,9 +26,6 @@ OUT_OF_MEMORY, DEINITIALIZED, NOT_SUPPORTED, UNKNOWN = 2, 4, 801, 999
 _library = None
 
 needs_host_torch = pytest.mark.skipif(not host_torch.POSSIBLE, reason="needs a CPU build of torch")
-needs_swap = pytest.mark.skipif(
-    not hasattr(torch.UntypedStorage, "_swap_data_ptr_"), reason="needs torch 2.12 or later"
-)
 
 
 def cuda_headers():

@@ -1,27 +1,23 @@
 """torchshare.cuda.empty and torchshare.cuda.share."""
 
-import warnings
+from multiprocessing.reduction import ForkingPickler
 
 import pytest
 import torch
 from torch import nn
+from torch.multiprocessing import reductions
 
 from tests.support import programs_in
 from torchshare import TorchShareError, TorchShareWarning, cuda
 from torchshare._commands.selftest.cuda import raw
+from torchshare._compat import storages
 from torchshare._config import options
-from torchshare._reducers.cuda import reduce_storage
 from torchshare.cuda import _allocation, _move
 
 from . import host_torch
-from .simulation import OUT_OF_MEMORY, UNKNOWN, driver, held, needs_swap, trace, with_cuda_tensors
+from .simulation import OUT_OF_MEMORY, UNKNOWN, driver, held, trace, with_cuda_tensors
 
-either_way = pytest.mark.parametrize("swap", [pytest.param(True, marks=needs_swap), False])
-
-
-def use_swap(swap):
-    _move._can_swap = lambda: swap
-    warnings.simplefilter("error", TorchShareWarning)
+pytestmark = pytest.mark.filterwarnings("error::torchshare.TorchShareWarning")
 
 
 def allocation_of(tensor):
@@ -82,10 +78,8 @@ def test_torchs_cache_is_emptied_when_memory_runs_out():
     assert host_torch.state.caches_emptied == 1
 
 
-@either_way
 @with_cuda_tensors
-def test_a_model_moves_to_one_allocation_with_its_ties(swap):
-    use_swap(swap)
+def test_a_model_moves_to_one_allocation_with_its_ties():
     model = nn.Sequential(*(nn.Linear(3, 3) for _ in range(50)), nn.BatchNorm1d(3)).to("cuda:0")
     model[1].weight = model[0].weight
     model[2].bias = nn.Parameter(model[0].weight.detach()[1])
@@ -104,10 +98,8 @@ def test_a_model_moves_to_one_allocation_with_its_ties(swap):
     assert cuda.share(model)[0].weight.data_ptr() == address
 
 
-@either_way
 @with_cuda_tensors
-def test_each_device_gets_its_own_allocation(swap):
-    use_swap(swap)
+def test_each_device_gets_its_own_allocation():
     with torch.inference_mode():
         frozen = ramp(2)
     tensors = [ramp(4)[2:], ramp(2, "cuda:1"), frozen]
@@ -119,17 +111,14 @@ def test_each_device_gets_its_own_allocation(swap):
     ]
 
 
-@either_way
 @with_cuda_tensors
-def test_a_graph_built_before_the_move_stays_valid(swap):
-    use_swap(swap)
+def test_a_graph_built_before_the_move_stays_valid():
     weight = nn.Parameter(ramp(3))
     square = weight * weight
     cuda.share(weight)
     assert square.grad_fn._saved_self.tolist() == [0, 1, 2]  # raises if the tensor counts as modified
 
 
-@needs_swap
 @with_cuda_tensors
 def test_a_view_that_was_not_passed_follows():
     base = ramp(4)
@@ -139,31 +128,24 @@ def test_a_view_that_was_not_passed_follows():
 
 
 @with_cuda_tensors
-def test_without_swap_what_cannot_follow_is_reported():
-    use_swap(False)
-    base = ramp(4)
-    view = base[2:]
-    with pytest.warns(TorchShareWarning, match="no longer sees its writes") as caught:
-        cuda.share(base)
-    assert view.tolist() == [2, 3] and caught[0].filename == __file__
-    with pytest.warns(TorchShareWarning, match="takes torch 2.12") as caught:
-        cuda.share(torch.eye(2).to_sparse().to("cuda:0"))
-    assert caught[0].filename == __file__
+def test_on_a_torch_that_cannot_move_a_storage_it_stays_with_a_warning():
+    storages.swap = None
+    with pytest.warns(TorchShareWarning, match="cannot move a storage in place") as caught:
+        tensor = cuda.share(ramp(2))
+    assert allocation_of(tensor) is None and caught[0].filename == __file__
 
 
-@needs_swap
 @pytest.mark.parametrize("layout", ["coo", "csr", "csc", "bsr", "bsc"])
 @with_cuda_tensors
 def test_sparse_layouts_move_whole(layout):
     blocks = {"blocksize": (2, 2)} if layout.startswith("b") else {}
     dense = torch.eye(4)
     tensor = nn.Parameter(dense.to_sparse(layout=getattr(torch, f"sparse_{layout}"), **blocks).to("cuda:0"))
-    storages = _move._storages_of(cuda.share(tensor))
-    assert len(storages) == (2 if layout == "coo" else 3) and all(map(allocation_of, storages))
+    parts = _move._storages_of(cuda.share(tensor))
+    assert len(parts) == (2 if layout == "coo" else 3) and all(map(allocation_of, parts))
     assert torch.equal(tensor.detach().cpu().to_dense(), dense)
 
 
-@needs_swap
 @with_cuda_tensors
 def test_a_move_waits_for_pending_work():
     other = cuda.empty(4, dtype=torch.uint8).zero_()
@@ -175,10 +157,8 @@ def test_a_move_waits_for_pending_work():
     assert seen == [[7] * 4]
 
 
-@either_way
 @with_cuda_tensors
-def test_a_failure_halfway_loses_nothing_and_the_move_can_be_finished(swap):
-    use_swap(swap)
+def test_a_failure_halfway_loses_nothing_and_the_move_can_be_finished():
     _move._BATCH_BYTES = 3 << 20
     cuda.share(ramp(1 << 19))
     driver().simulatorForget()
@@ -191,11 +171,20 @@ def test_a_failure_halfway_loses_nothing_and_the_move_can_be_finished(swap):
     assert all(allocation_of(tensor) and torch.equal(tensor, kept) for tensor in cuda.share(tensors))
 
 
-@needs_swap
+EXPORTS = {
+    "a bare pickler": ForkingPickler.dumps,
+    "as a storage": lambda tensor: ForkingPickler.dumps(tensor.untyped_storage()),
+    "reduce_tensor": reductions.reduce_tensor,
+    "_share_cuda_": lambda tensor: tensor.untyped_storage()._share_cuda_(),
+}
+
+
+@pytest.mark.parametrize("way", EXPORTS)
 @with_cuda_tensors
-def test_a_storage_that_torch_has_shared_is_not_cut_off():
+def test_a_storage_that_torch_has_shared_is_not_cut_off(way):
     tensor = ramp(2)
-    reduce_storage(tensor.untyped_storage())
+    EXPORTS[way](tensor)
+    EXPORTS[way](ramp(2))  # takes the first one's place in torch's cache
     with pytest.warns(TorchShareWarning, match="Share it before sending"):
         cuda.share(tensor)
     options.strict = True

@@ -4,7 +4,7 @@ from torchshare._commands.selftest import cuda as selftest
 from torchshare._commands.selftest.cuda import driver_checks, tensor_checks
 from torchshare._commands.selftest.cuda.harness import expect
 
-from .simulation import build_accelerator, in_child, needs_host_torch, needs_swap, python
+from .simulation import build_accelerator, in_child, needs_host_torch, python
 
 
 def test_the_driver_half_passes_but_is_not_taken_for_the_whole(simulator):
@@ -17,7 +17,6 @@ def test_the_driver_half_passes_but_is_not_taken_for_the_whole(simulator):
 
 
 @needs_host_torch
-@needs_swap
 def test_the_tensor_half_passes_on_host_memory(simulator):
     result = python(
         "-m", "tests.cuda.on_host_torch", simulator=simulator, LD_PRELOAD=build_accelerator(simulator)

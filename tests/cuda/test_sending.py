@@ -14,7 +14,7 @@ from torchshare._commands.selftest.cuda.harness import Peer
 from torchshare.cuda import _allocation
 
 from . import host_torch
-from .simulation import driver, held, in_child, needs_swap, peer, trace, with_cuda_tensors
+from .simulation import driver, held, in_child, peer, trace, with_cuda_tensors
 
 
 def ones(size=2, device="cuda:0"):
@@ -108,7 +108,6 @@ def test_an_empty_storage_keeps_its_gpu():
         )
 
 
-@needs_swap
 class TestTorchsRoute:
     @with_cuda_tensors
     def test_each_send_is_counted_down_once(self):
@@ -117,7 +116,6 @@ class TestTorchsRoute:
             receiver.keep(first=tensor)
             receiver.keep(second=tensor)
             assert host_torch.counters() == [1, 0]
-            assert receiver.call(lambda _: host_torch.state.waits) == 1
             receiver.call(lambda kept: vars(kept).clear())
             assert host_torch.counters() == [0, 0] and "cuMemCreate" not in trace()
 
@@ -129,16 +127,15 @@ class TestTorchsRoute:
 
     @with_cuda_tensors
     def test_a_refused_arrival_is_counted_down(self):
-        with peer(CUDA_VISIBLE_DEVICES="1") as receiver, pytest.raises(TorchShareError, match="does not see"):
-            receiver.keep(tensor=ones())
+        ones()
         with Peer("fork") as child, pytest.raises(TorchShareError, match="forked after CUDA"):
             child.keep(tensor=ones())
-        assert host_torch.counters() == [0, 0]
+        assert host_torch.counters() == [0]
 
     @with_cuda_tensors
     def test_a_dropped_tensor_comes_back_and_is_counted_down_when_it_goes(self):
-        tensor = pickle.loads(dumps(ones()))
-        assert tensor.tolist() == [1, 1] and host_torch.counters() == [1]
+        tensor = pickle.loads(dumps(ones().untyped_storage()))
+        assert tensor.nbytes() == 8 and host_torch.counters() == [1]
         del tensor
         assert host_torch.counters() == [0]
 
@@ -152,6 +149,6 @@ class TestTorchsRoute:
     @with_cuda_tensors
     def test_the_senders_end_is_named_as_the_likely_cause(self):
         with peer() as sender:
-            message = sender.call(lambda _: dumps(ones()))
+            message = sender.call(lambda _: dumps(ones().untyped_storage()))
         with pytest.raises(TorchShareError, match=r"sender has ended.*invalid resource handle"):
             pickle.loads(message)

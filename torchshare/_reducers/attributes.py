@@ -10,7 +10,7 @@ from torch.nn import Parameter
 
 from .. import _message
 from .._message import Message
-from . import ATOMS, hooks, plain, rehearsal
+from . import ATOMS, devices, hooks, plain, rehearsal
 
 REMEDY = "Delete it before sending, make it picklable, or wrap it in torchshare.Local(factory)."
 
@@ -67,7 +67,10 @@ def _groups(tensor: Tensor) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def _can_go(tensor: Tensor, name: str, value: object, message: Message) -> bool:
-    error = None if type(value) in ATOMS else rehearsal.failure_of(value, message)
+    if type(value) in ATOMS:
+        return True
+    with devices.trying_exports():
+        error = rehearsal.failure_of(value, message)
     if error is not None:
         _message.leave_out(f"The attribute {name!r} of a {type(tensor).__name__}", error, REMEDY)
     return error is None

@@ -10,7 +10,7 @@ from torch.multiprocessing import reductions
 from .. import _message
 from .._heap import family, storages
 from ..errors import TorchShareError
-from . import Reduced, mapped_file
+from . import Reduced, devices, mapped_file
 
 if TYPE_CHECKING:
     from .._native import Hold
@@ -43,7 +43,7 @@ def reduce_storage(storage: UntypedStorage) -> Reduced:
     if kind == "meta":
         return make_unshared, (length, kind)
     if kind != "cpu":
-        return _reduce_on_device(storage, message)
+        return devices.reduce_storage(storage, message)
     if length == 0:
         return make_empty, ()
     if storage.data_ptr() == 0:
@@ -63,19 +63,6 @@ def reduce_storage(storage: UntypedStorage) -> Reduced:
     if message.route.kept is not None:
         message.route.kept.append(storage)  # its descriptor must stay open until the child has it
     return _torch_reduce(storage)
-
-
-def _reduce_on_device(storage: UntypedStorage, message: _message.Message) -> Reduced:
-    if storage.device.type != "cuda" or message.remote:
-        where = "to another host" if message.remote else "between processes"
-        raise TorchShareError(
-            f"Memory on {storage.device} cannot be shared {where}. Send tensor.cpu() instead."
-        )
-    if message.dry:
-        return make_empty, ()
-    from . import cuda
-
-    return cuda.reduce_storage(storage)
 
 
 def redeem(ticket: bytes) -> "Hold":

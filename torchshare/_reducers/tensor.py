@@ -13,7 +13,7 @@ from .._heap import storages
 from .._layouts import SPARSE, buffers
 from .._message import Message
 from ..errors import TorchShareError
-from . import Reduced, attributes, hooks, nested, parameter_class, quantized, sparse, wrapper
+from . import Reduced, attributes, devices, hooks, nested, parameter_class, quantized, sparse, wrapper
 from . import storage as _storage
 from .dense import describe, make_dense
 
@@ -33,7 +33,7 @@ _PLAIN = _keys_of_plain_tensors()
 
 
 def reduce_plain(message: Message, tensor: Tensor) -> Reduced | None:
-    """For an exact Tensor that is nothing but its data, dense or sparse. None for any other."""
+    """Reduce an exact CPU Tensor that is nothing but its data, dense or sparse. Returns None otherwise."""
     if (
         tensor.requires_grad
         or tensor.__dict__
@@ -43,7 +43,8 @@ def reduce_plain(message: Message, tensor: Tensor) -> Reduced | None:
     ):
         return None
     if tensor.layout in SPARSE:
-        return None if tensor.is_conj() or tensor.is_neg() else sparse.reduce_sparse(tensor, message)
+        is_plain = tensor.is_cpu and not tensor.is_conj() and not tensor.is_neg()
+        return sparse.reduce_sparse(tensor, message) if is_plain else None
     return (make_dense, describe(tensor, message)) if _dispatch_keys(tensor).raw_repr() in _PLAIN else None
 
 
@@ -75,6 +76,10 @@ def reduces_itself(cls: type[Tensor]) -> bool:
 
 def _reduce_whole(tensor: Tensor, message: Message, requires_grad: bool) -> Reduced:
     wraps = wrapper.is_wrapper(tensor)
+    if not wraps:
+        _refuse_by_name(tensor)
+    if not tensor.is_cpu and (reduced := devices.reduce_plain(tensor, message)):
+        return reduced
     make, arguments = wrapper.reduce_wrapper(tensor) if wraps else _reduce_memory(tensor, message)
     if not message.dry:
         watch_if_trained(tensor)
@@ -91,7 +96,8 @@ def _gradient_dtype(tensor: Tensor) -> tuple[torch.dtype | None, ...]:
 
 
 def _reduce_memory(tensor: Tensor, message: Message) -> Reduced:
-    _refuse_by_name(tensor)
+    if not tensor.is_cpu and not devices.is_known(tensor):
+        return devices.reduce_unknown(tensor, message)
     if tensor.layout in SPARSE:
         return sparse.reduce_sparse(tensor, message)
     if tensor.is_quantized:

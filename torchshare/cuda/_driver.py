@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 import torch
 
 from .. import _extension
+from .._compat.cuda import is_in_bad_fork
 from ..errors import TorchShareError
 
 DeviceLike = torch.device | str | int | None
@@ -44,7 +45,7 @@ def native() -> Native:
 
 def forked() -> bool:
     """Whether this process was forked after torch or torchshare had initialised CUDA."""
-    return torch.cuda._is_in_bad_fork() or (extension is not None and extension.forked())
+    return is_in_bad_fork() or (extension is not None and extension.forked())
 
 
 def refuse_if_forked(action: str) -> None:

@@ -1,93 +1,122 @@
 """Torch's own route, for memory from its allocator.
 
-Each send makes a counter in shared memory, set to one. While a counter is above zero, the sender's torch
-keeps the memory even if the storage is dropped. So every parcel is counted down exactly once: by the storage
-that it becomes, or here if it becomes none.
+The memory is exported and opened by the functions that `torch.multiprocessing.reductions` holds at that
+moment. A parcel adds what they lack: the GPU's UUID, and the way back into the process that sent it.
+
+Each export makes a counter in shared memory, set to one. While a counter is above zero, the sender's torch
+keeps the memory even if the storage is dropped. Torch counts down what it opens. An export that never
+reaches torch's rebuilding function is counted down here.
 """
 
 import functools
 import weakref
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor, UntypedStorage
+from torch.multiprocessing import reductions
 
 from .. import _message
+from .._compat import cuda as torch_ipc
 from ..errors import TorchShareError
 from . import _allocation, _driver, _identity
 from ._identity import Place
 
 
-class Export(NamedTuple):
-    """What `_share_cuda_` returns and `_new_shared_cuda` takes, after the device."""
-
-    handle: bytes
-    nbytes: int
-    offset: int
-    counter_file: bytes
-    counter_offset: int
-    event: bytes
-    event_recorded: bool
+class Gpu(NamedTuple):
+    uuid: str
+    ordinal: int  # in the sender
 
 
 class Parcel(NamedTuple):
     place: Place
-    gpu: str
-    export: Export
+    gpu: Gpu
+    rebuild: Callable[..., Tensor]
+    arguments: tuple[Any, ...]
 
 
-# Both by the identity of the storage.
-_sent = _identity.Storages()
-_received = _identity.Storages()
+def carries(storage: UntypedStorage) -> bool:
+    """Whether another process may have `storage` by this route, or another library may use its memory."""
+    if _allocation.containing(storage.data_ptr()) is not None:
+        return False
+    return _identity.by_place.get(_place_of(storage)) is not None or torch_ipc.has_other_users(storage)
 
 
-def carries(storage: torch.UntypedStorage) -> bool:
-    """Whether `storage` has been sent or received on this route, so that another process may use it."""
-    return any(table.get(storage._cdata) is not None for table in (_sent, _received))
-
-
-def gpu_of(storage: torch.UntypedStorage) -> str:
-    return _visible_gpus()[storage.device.index]
-
-
-def send(storage: torch.UntypedStorage) -> Parcel:
-    if _received.get(storage._cdata) is not None:
+def refuse_if_received(storage: UntypedStorage) -> None:
+    if torch_ipc.was_received(storage):
         raise TorchShareError(
-            "Cannot send a CUDA tensor that was itself received through torch's IPC. Send tensor.clone(), or "
-            "call torchshare.cuda.share on it in the process that made it: then any holder can send it on."
+            "Attempted to send CUDA tensor received from another process, which torch's IPC cannot do. Send "
+            "tensor.clone(), or call torchshare.cuda.share on it in the process that made it: then any "
+            "holder can send it on."
         )
-    gpu = gpu_of(storage)
+
+
+def reduce_tensor(tensor: Tensor) -> tuple[Any, ...]:
+    """Return exactly what torch reduces `tensor` to. If the message fails, the export is counted down."""
     with _identity.lock:
-        export = Export(*storage._share_cuda_()[1:])
-        _message.current().on_failure(lambda: _count_down(export))
-        place = Place(_allocation.process_name(), storage.data_ptr(), export.nbytes)
-        _sent.add(storage._cdata, storage)
-        _identity.by_place.add(place, storage)
-    return Parcel(place, gpu, export)
+        reduced = reductions.reduce_tensor(tensor)
+    _message.current().on_failure(functools.partial(_count_down, reduced[1]))
+    return reduced
 
 
-def receive(parcel: Parcel) -> torch.UntypedStorage:
-    taken_over = False
+def try_export(storage: UntypedStorage) -> None:
+    """Raise what a send of `storage` would raise. Nothing stays pinned."""
+    _count_down(reductions.reduce_tensor(as_bytes(storage))[1])
+
+
+def send(storage: UntypedStorage) -> Parcel:
+    rebuild, arguments = reduce_tensor(as_bytes(storage))
+    place = _place_of(storage)
+    _identity.by_place.add(place, storage)
+    return Parcel(place, gpu_of(storage), rebuild, arguments)
+
+
+def receive(parcel: Parcel) -> UntypedStorage:
     try:
         device = device_of(parcel.gpu)
-        with _identity.lock:
-            storage = _identity.by_place.get(parcel.place)
-            if storage is None:
-                storage = _open(parcel, device)
-                taken_over = True
-                _received.add(storage._cdata, storage)
-                _identity.by_place.add(parcel.place, storage)
-                return storage
-        _wait_for_sender(parcel, device)
-        return storage
-    finally:
-        if not taken_over:
-            _count_down(parcel.export)
+    except TorchShareError:
+        _count_down(parcel.arguments)
+        raise
+    arguments = parcel.arguments
+    if export := torch_ipc.export_in(arguments):
+        if parcel.place.owner == _allocation.process_name():
+            return _take_back(parcel.place, device, export)
+        if isinstance(export.device, int):
+            arguments = export._replace(device=device.index)
+    try:
+        return parcel.rebuild(*arguments).untyped_storage()
+    except RuntimeError as error:
+        raise TorchShareError(
+            "Cannot receive a CUDA tensor through torch's IPC. The likely causes are that its sender has "
+            "ended (keep it alive, or have it call torchshare.cuda.share first), or that this process does "
+            f"not see GPU-{parcel.gpu.uuid} (add it to CUDA_VISIBLE_DEVICES). Torch says: {error}"
+        ) from error
 
 
-def device_of(gpu: str) -> torch.device:
-    """The device that has the UUID `gpu` in this process."""
+def receive_copy(parcel: Parcel) -> UntypedStorage:
+    """Return a private copy, which is complete by the time that the sender may end."""
+    original = as_bytes(receive(parcel))
+    copy = original.clone()
+    torch.cuda.synchronize(copy.device)
+    return copy.untyped_storage()
+
+
+def as_bytes(storage: UntypedStorage) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(
+        storage, 0, (storage.nbytes(),), (1,)
+    )
+
+
+def gpu_of(storage: UntypedStorage) -> Gpu:
+    return Gpu(_visible_gpus()[storage.device.index], storage.device.index)
+
+
+def device_of(gpu: Gpu) -> torch.device:
+    """The device that has the GPU's UUID here. If none has, it is the sender's ordinal, as in torch."""
     _driver.refuse_if_forked("receive a CUDA tensor")
-    return torch.device("cuda", _driver.ordinal_of(gpu, _visible_gpus()))
+    matches = [ordinal for ordinal, uuid in enumerate(_visible_gpus()) if uuid == gpu.uuid]
+    return torch.device("cuda", matches[0] if matches and gpu.ordinal not in matches else gpu.ordinal)
 
 
 @functools.cache
@@ -96,36 +125,32 @@ def _visible_gpus() -> list[str]:
     if not torch.cuda.is_available():
         return []
     torch.cuda.init()  # until then, torch counts devices by other means than the runtime's
-    return [str(torch.cuda.get_device_properties(index).uuid) for index in range(torch.cuda.device_count())]
+    found = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+    return [str(getattr(properties, "uuid", "unknown")) for properties in found]
 
 
-def _is_own(parcel: Parcel) -> bool:
-    return parcel.place.owner == _allocation.process_name()
+def _place_of(storage: UntypedStorage) -> Place:
+    return Place(_allocation.process_name(), storage.data_ptr(), storage.nbytes())
 
 
-def _open(parcel: Parcel, device: torch.device) -> torch.UntypedStorage:
-    if _is_own(parcel):
-        # CUDA does not open a handle in the process that made it. The storage is gone, but the counter
-        # has kept its memory where it was.
-        place = parcel.place
-        storage = torch._C._construct_storage_from_data_pointer(place.start, device, place.nbytes)
-        weakref.finalize(storage, _count_down, parcel.export)
-        return storage  # type: ignore[return-value]
-    try:
-        return torch.UntypedStorage._new_shared_cuda(device.index, *parcel.export)
-    except RuntimeError as error:
-        raise TorchShareError(
-            "Cannot receive a CUDA tensor through torch's IPC. The likely cause is that its sender has "
-            f"ended: keep it alive, or have it call torchshare.cuda.share first. Torch says: {error}"
-        ) from error
+def _take_back(place: Place, device: torch.device, export: torch_ipc.Export) -> UntypedStorage:
+    """CUDA does not open a handle in the process that made it, so the storage is found by its address."""
+    with _identity.lock:
+        storage = _identity.by_place.get(place)
+        if storage is not None:
+            torch_ipc.count_down(export)
+            return storage
+        # The storage has been dropped, but the counter has kept its memory where it was.
+        storage = torch_ipc.storage_at(place.start, device, place.nbytes)
+        weakref.finalize(storage, torch_ipc.count_down, export)
+        _identity.by_place.add(place, storage)
+        return storage
 
 
-def _wait_for_sender(parcel: Parcel, device: torch.device) -> None:
-    # Opening a storage waits for the writes that were pending when it was sent. One that is open already
-    # must wait too, and on the host, since the event may be destroyed once the parcel is counted down.
-    if parcel.export.event_recorded and not _is_own(parcel):
-        torch.cuda.Event.from_ipc_handle(device, parcel.export.event).synchronize()
-
-
-def _count_down(export: Export) -> None:
-    torch.UntypedStorage._release_ipc_counter_cuda(export.counter_file, export.counter_offset)
+def _count_down(arguments: tuple[Any, ...]) -> None:
+    if export := torch_ipc.export_in(arguments):
+        torch_ipc.count_down(export)
+        return
+    for argument in arguments:  # torch reduces a sparse tensor to the arguments of each of its buffers
+        if type(argument) is tuple:
+            _count_down(argument)

@@ -1,0 +1,109 @@
+"""Memory that is not the CPU's. CUDA has reducers in cuda.py, and any other device has its library's.
+
+A reducer that such a library has registered is called by the pickler, in the place of torchshare's. What
+arrives here all the same goes to the functions that `torch.multiprocessing.reductions` holds at that moment.
+"""
+
+import contextlib
+import operator
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.multiprocessing import reductions
+from torch.nn import Parameter
+
+from .._layouts import buffers
+from .._message import Message
+from ..errors import TorchShareError
+from . import Reduced
+
+_KNOWN = ("cpu", "meta", "cuda")
+
+
+class _Thread(threading.local):
+    tries_exports = False
+
+
+_thread = _Thread()
+
+
+@contextlib.contextmanager
+def trying_exports() -> Iterator[None]:
+    """Make a rehearsal export CUDA memory and release it again, since only that shows whether torch can."""
+    outer, _thread.tries_exports = _thread.tries_exports, True
+    try:
+        yield
+    finally:
+        _thread.tries_exports = outer
+
+
+def is_known(tensor: Tensor) -> bool:
+    return tensor.device.type in _KNOWN
+
+
+def reduce_plain(tensor: Tensor, message: Message) -> Any:
+    """Hand over a tensor to which torchshare has nothing to add. Returns None for any other."""
+    if type(tensor) not in (Tensor, Parameter) or not _is_only_data(tensor) or message.remote:
+        return None
+    if tensor.is_cuda:
+        from . import cuda
+
+        return cuda.reduce_as_torch_does(tensor, message)
+    if is_known(tensor):
+        return None
+    if not message.dry:
+        return reductions.reduce_tensor(tensor)
+    # Torch's function leaves the memory to the reducer for storages, which decides whether it can go.
+    left = buffers(tensor) if _is_stock(reductions.reduce_tensor) else ()
+    return list, ([buffer.untyped_storage() for buffer in left],)
+
+
+def reduce_unknown(tensor: Tensor, message: Message) -> Reduced:
+    """The memory of a tensor on an unknown device, as a plain alias that `reduce_plain` then hands over."""
+    if message.remote:
+        raise _refusal(tensor.device, message)
+    alias = tensor.detach()
+    torch._C._set_conj(alias, False)
+    torch._C._set_neg(alias, False)
+    return operator.getitem, ([alias], 0)
+
+
+def reduce_storage(storage: UntypedStorage, message: Message) -> Reduced:
+    if message.remote:
+        raise _refusal(storage.device, message)
+    if storage.device.type == "cuda":
+        from . import cuda
+
+        return cuda.reduce_storage(storage, message, try_export=_thread.tries_exports)
+    if _is_stock(reductions.reduce_storage):
+        raise _refusal(storage.device, message)
+    return (object, ()) if message.dry else reductions.reduce_storage(storage)
+
+
+def _is_only_data(tensor: Tensor) -> bool:
+    return not (
+        tensor.__dict__
+        or tensor._backward_hooks
+        or tensor._post_accumulate_grad_hooks
+        or tensor.is_conj()
+        or tensor.is_neg()
+        or not tensor.is_leaf
+        or getattr(tensor, "grad_dtype", tensor.dtype) is not tensor.dtype
+    )
+
+
+def _is_stock(reducer: Any) -> bool:
+    """Whether `reducer` is torch's function, which knows no other device, or torchshare's wrapper of it."""
+    # A wrapper may have copied `__module__` from torch's function, but its globals are its own.
+    module = getattr(reducer, "__globals__", {}).get("__name__", "")
+    if module.startswith("torchshare."):
+        return _is_stock(reducer.__wrapped__)
+    return module == reductions.__name__
+
+
+def _refusal(device: torch.device, message: Message) -> TorchShareError:
+    where = "to another host" if message.remote else "between processes"
+    return TorchShareError(f"Memory on {device} cannot be shared {where}. Send tensor.cpu() instead.")
