@@ -9,7 +9,7 @@ from importlib import metadata
 import torch
 
 from .. import __version__
-from .._compat import names, probes
+from .._compat import probes
 from .._config import options
 from .._extension import native
 from .._heap import api, family
@@ -49,9 +49,8 @@ def _features() -> Iterator[tuple[str, object]]:
     for feature in table.FEATURES:
         with contextlib.suppress(ImportError):  # A feature is probed when its module is imported.
             importlib.import_module(feature.when)
-    known = dict.fromkeys([*(feature.name for feature in table.FEATURES), *names.NEEDS])
-    off = {name: reason for name in known if (reason := probes.why_not(name))}
-    yield "features", f"{len(off)} of {len(known)} fall back to stock behaviour" if off else "all work"
+    off = probes.failures()
+    yield "features", f"{len(off)} fall back to stock behaviour" if off else "all work"
     yield from ((f"feature {name!r} is off", reason) for name, reason in off.items())
     if reducers.storages_go_elsewhere():
         yield "reducers", "another library has registered one for storages, so tensors go by that"

@@ -29,6 +29,11 @@ def report(feature: str, reason: str | None) -> None:
         _reported[feature] = reason
 
 
+def failures() -> dict[str, str]:
+    """Returns the reason for each feature that is off. This runs the probes that have not run yet."""
+    return {feature: reason for feature in {**NEEDS, **_reported} if (reason := why_not(feature))}
+
+
 def find(module: str, attribute: str, default: Any = None) -> Any:
     """Returns an attribute of a module, which may be a dotted path, or `default` if there is none."""
     try:

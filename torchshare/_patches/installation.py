@@ -28,7 +28,8 @@ class Patch(NamedTuple):
     """Replaces an attribute of a module, or of a class in it.
 
     The parameters of the replacement are the signature that the target must have. With `*args` and
-    `**kwargs` it also serves a target that has gained parameters at the end.
+    `**kwargs` it also serves a target that has gained parameters at the end. The name of a
+    positional-only parameter is not compared.
     """
 
     module: str
@@ -141,7 +142,8 @@ def _can_stand_in(new: Any, stock: Any) -> bool:
     ours, theirs = new.__code__, stock.__code__
     our_names, their_names = (code.co_varnames[: code.co_argcount] for code in (ours, theirs))
     for place, (our_name, their_name) in enumerate(zip(our_names, their_names, strict=False)):
-        if our_name != their_name and place >= theirs.co_posonlyargcount and our_name not in ("self", "cls"):
+        by_keyword = place >= max(ours.co_posonlyargcount, theirs.co_posonlyargcount)
+        if by_keyword and our_name != their_name and our_name not in ("self", "cls"):
             return False
     if len(our_names) > len(their_names):
         return bool(theirs.co_flags & inspect.CO_VARARGS)
