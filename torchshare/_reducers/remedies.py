@@ -1,0 +1,46 @@
+"""Chooses the advice for an object that cannot be sent. Each remedy has to work for the object it names."""
+
+import types
+
+from ..errors import TorchShareError
+
+_OTHER_CONTEXT = (
+    "It belongs to the fork start method, and the process is started by another. Use torchshare.Queue(), "
+    "which suits every start method, in place of a queue. Or make it from "
+    "multiprocessing.get_context('forkserver'), and start the process from that context too: for hogwild(), "
+    "pass start_method='forkserver'."
+)
+_ONLY_AT_START = (
+    "Pass it as an argument of Process, or of a Pool's initializer. In place of a queue, use "
+    "torchshare.Queue(), which can be sent in any message."
+)
+_COMPILED = (
+    "torch.compile() returns a function that cannot be pickled. In place of "
+    "model.forward = torch.compile(model.forward), call model.compile(), and call it again in the receiver. "
+    "Send any other function uncompiled."
+)
+
+
+def remedy_for(obj: object, error: Exception, *, by_value: bool) -> str:
+    """What to do about `obj`, whose pickling raised `error`.
+
+    `by_value` says that `obj` is in a part of the message where functions and classes need no name.
+    """
+    if isinstance(error, TorchShareError):
+        return ""  # its own text has a remedy
+    if isinstance(error, RecursionError):
+        return "Flatten it, or raise sys.setrecursionlimit()."
+    if isinstance(obj, types.FunctionType) and hasattr(obj, "_torchdynamo_orig_callable"):
+        return _COMPILED
+    # A Local would give each process a queue or a lock of its own, which no other process sees.
+    if "created in a fork context" in str(error):
+        return _OTHER_CONTEXT
+    if "inheritance" in str(error):
+        return _ONLY_AT_START
+    if isinstance(obj, type | types.FunctionType):
+        if by_value:
+            return "Make what it closes over inside it, or wrap that in torchshare.Local(factory)."
+        return "Define it at the top level of a module, under its own name."
+    if isinstance(obj, types.GeneratorType | types.ModuleType | types.FrameType | types.TracebackType):
+        return "Leave it out in __getstate__, and make it again in the receiver."
+    return "Wrap it in torchshare.Local(factory), which builds one in each process."
