@@ -1,11 +1,14 @@
 # Each target works alone in a fresh clone: it makes .venv, installs and compiles what it needs.
 PYTHON ?= python3
 BIN := .venv/bin
-OLD := .venv-old
+# The environments of test-versions. Each is made in this folder, unless it is there already.
+ENVS ?= .venv-versions
+VERSIONS ?= 2.6 2.8 2.10 2.14
+SUITES ?= tests/transport tests/fidelity tests/training tests/cuda tests/compat
 PYTEST := -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 NATIVE := $(shell find torchshare/csrc -type f)
 
-.PHONY: demo test test-cuda test-fallback test-old-torch test-install lint bench soak dist clean
+.PHONY: demo test test-cuda test-fallback test-gpu test-versions test-install lint bench soak dist clean
 
 demo: .venv/.built
 	$(BIN)/python examples/text_classifier.py $(ARGS)
@@ -21,10 +24,26 @@ test-cuda: .venv/.built .venv/.test
 test-fallback: .venv/.built .venv/.test
 	TORCHSHARE_TRANSPORT=torch $(BIN)/python $(PYTEST) tests/transport $(ARGS)
 
-# Torch 2.8, which cannot use the heap, with torch_sparse. Needs micromamba.
-test-old-torch: $(OLD)/.ready
-	$(OLD)/bin/python -c "import torch_sparse"
-	$(OLD)/bin/python $(PYTEST) tests/transport tests/fidelity $(ARGS)
+# On a machine with a GPU, in the Python that has its torch, and with no network: compiles in place, then runs
+# the selftest, a Hogwild run and a short benchmark, in under eight minutes.
+test-gpu:
+	$(PYTHON) -u tests/cuda/on_hardware.py
+
+# The tests on the heap, on conda-forge's CPU builds of other versions of torch. Needs micromamba. The one
+# extension serves them all. For a single version, use `make test-torch-2.6`.
+test-versions: $(VERSIONS:%=test-torch-%)
+
+test-torch-%: .venv/.built $(ENVS)/torch-%/.ready
+	$(ENVS)/torch-$*/bin/python -m torchshare doctor | tee /dev/stderr \
+		| grep --count --line-regexp -e 'transport: heap' -e 'features: all work' | grep --quiet 2
+	$(ENVS)/torch-$*/bin/python -c "import torch$(IMPORTS_$*)"
+	$(ENVS)/torch-$*/bin/python $(PYTEST) $(SUITES) $(ARGS)
+
+PACKAGES_2.6 := python=3.12
+PACKAGES_2.8 := python=3.11 pytorch_sparse
+PACKAGES_2.10 := python=3.14
+PACKAGES_2.14 := python=3.13
+IMPORTS_2.8 := , torch_sparse
 
 # Builds the sdist and the wheel, and tries them and a git URL outside the checkout.
 test-install: .venv/.built .venv/.test
@@ -45,7 +64,7 @@ dist: .venv/.test
 	$(BIN)/python -m build
 
 clean:
-	rm -rf .venv $(OLD) build dist results *.egg-info torchshare/*.so
+	rm -rf .venv .venv-versions build dist results *.egg-info torchshare/*.so
 
 .venv/.base: requirements/base.txt
 	$(PYTHON) -m venv .venv
@@ -57,14 +76,15 @@ clean:
 	touch $@
 
 # The extension is optional for pip, which then hides the compiler's errors. Here they are shown.
-.venv/.built: .venv/.base pyproject.toml $(NATIVE)
+.venv/.built: .venv/.base pyproject.toml setup.py $(NATIVE)
 	rm -f torchshare/*.so
 	$(BIN)/pip install --verbose --no-deps --editable . > .venv/build.log 2>&1 || { cat .venv/build.log; false; }
 	[ "$$(uname)" != Linux ] || ls torchshare/_native*.so > /dev/null || { cat .venv/build.log; false; }
 	touch $@
 
-$(OLD)/.ready: requirements/runner.txt
-	micromamba create --quiet --yes --prefix $(CURDIR)/$(OLD) --channel conda-forge \
-		python=3.11 'pytorch=2.8.*=cpu*' pytorch_sparse numpy cloudpickle pip
-	$(OLD)/bin/python -m pip install --quiet -r requirements/runner.txt
+.PRECIOUS: $(ENVS)/torch-%/.ready
+$(ENVS)/torch-%/.ready: requirements/runner.txt
+	[ -x $(@D)/bin/python ] || micromamba create --quiet --yes --prefix $(abspath $(@D)) --channel conda-forge \
+		'pytorch=$*.*=cpu*' $(PACKAGES_$*) numpy cloudpickle pip
+	$(@D)/bin/python -m pip install --quiet -r requirements/runner.txt
 	touch $@

@@ -9,6 +9,9 @@ missing: str | None = None
 
 if TYPE_CHECKING:
     from . import _native as native
+elif "t" in getattr(sys, "abiflags", ""):
+    native = None
+    missing = "this Python is free-threaded, and the heap relies on the GIL; use a standard build of Python"
 else:
     try:
         import torchshare._native as native

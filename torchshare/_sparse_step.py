@@ -12,22 +12,21 @@ import sys
 import threading
 import warnings
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
-from torch.optim.optimizer import (
-    Optimizer,
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
+from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from ._compat import probes
 from ._config import options
 from ._layouts import buffers, values_of
 from .errors import TorchShareError, TorchShareWarning
+
+FEATURE = "sparse steps"
 
 # An attribute of the Parameter, so that it travels with it.
 _MUST_STAY_SHARED = "_torchshare_must_stay_shared"
@@ -59,11 +58,25 @@ class _Home:
 
 
 _homes: dict[int, _Home] = {}
-_hooks: dict[str, RemovableHandle] = {}
+_hooks: list[RemovableHandle] = []
+_registrars: dict[Callable[..., None], Callable[[Any], RemovableHandle]] = {}
+
+
+def allow() -> None:
+    """Finds the functions that register the hooks. `watch` calls them, so other programs pay nothing."""
+    module = sys.modules["torch.optim.optimizer"]
+    _registrars.update(
+        {
+            _before_step: module.register_optimizer_step_pre_hook,
+            _after_step: module.register_optimizer_step_post_hook,
+        }
+    )
 
 
 def watch(parameter: torch.Tensor) -> None:
     """Keep a sparse tensor in the memory that it has now, through every optimizer's steps."""
+    if not probes.works(FEATURE):
+        return
     key = id(parameter)
     known = _homes.get(key)
     if known and known.snapshot and known.snapshot.thread != threading.get_ident():
@@ -73,8 +86,7 @@ def watch(parameter: torch.Tensor) -> None:
     indices = data._indices() if data.is_sparse else None
     _homes[key] = _Home(owner, values_of(data), indices, data.is_sparse and data.is_coalesced())
     if not _hooks:
-        _hooks["before"] = register_optimizer_step_pre_hook(_before_step)
-        _hooks["after"] = register_optimizer_step_post_hook(_after_step)
+        _hooks.extend(register(hook) for hook, register in _registrars.items())
 
 
 def insist(parameter: torch.Tensor) -> None:
@@ -85,7 +97,7 @@ def insist(parameter: torch.Tensor) -> None:
 
 def unwatch_all() -> None:
     while _hooks:
-        _hooks.popitem()[1].remove()
+        _hooks.pop().remove()
     _homes.clear()
 
 

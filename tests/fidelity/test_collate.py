@@ -1,5 +1,7 @@
 """`default_collate` stacks sparse samples of every layout, whatever their number of entries."""
 
+import re
+
 import pytest
 import torch
 from hypothesis import given
@@ -95,3 +97,14 @@ def test_workers_that_are_not_forked():
     samples = [to(torch.sparse_csr, matrix(seed)) for seed in range(4)]
     (batch,) = DataLoader(samples, 4, num_workers=1, multiprocessing_context="forkserver", timeout=TIMEOUT)
     assert_stacks(batch, [matrix(seed) for seed in range(4)])
+
+
+def test_a_worker_names_the_sizes_of_samples_that_differ():
+    pairs = [(3, 4), (1, 4)], [(1, 4), (3, 4)], [(2, 3), (3, 2)], [(2,), (0,)]
+    samples = [{"image": torch.zeros(shape)} for shapes in pairs for shape in shapes]
+    batches = iter(DataLoader(samples, batch_size=2, num_workers=1, multiprocessing_context="fork"))
+    for shapes in pairs:
+        sizes = ".*".join(re.escape(str(list(shape))) for shape in shapes)
+        with pytest.raises(RuntimeError, match=f"equal size, but got {sizes}"):
+            next(batches)
+    assert list(batches) == []

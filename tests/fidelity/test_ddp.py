@@ -2,6 +2,7 @@
 
 import datetime
 import os
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -11,7 +12,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from tests.support import TIMEOUT, Peer
-from torchshare import TorchShareError
+from torchshare import TorchShareError, TorchShareWarning
 
 
 def join(rank, path):
@@ -99,3 +100,28 @@ def test_a_sparse_parameter_must_be_frozen_or_ignored(on_ranks):
 def test_buffers_of_different_sizes_are_named(on_ranks):
     for error in on_ranks(wrap, mismatched):
         assert isinstance(error, TorchShareError) and "'matrix' differs between the ranks" in str(error)
+
+
+def warnings_of(rank, models):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        DistributedDataParallel(models[rank])
+    return [str(warning.message) for warning in caught if warning.category is TorchShareWarning]
+
+
+def test_ranks_that_train_the_same_memory_are_warned_once_and_no_others(on_ranks):
+    def models(share):
+        pair = [nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)).share_memory() for _ in range(2)]
+        if share:
+            pair[1][1] = pair[0][1]
+        return pair
+
+    frozen, ignored = models(share=True), models(share=True)
+    frozen[0][1].requires_grad_(False)
+    for model in ignored:
+        model._ddp_params_and_buffers_to_ignore = ["1.weight", "1.bias"]
+    for harmless in models(share=False), frozen, ignored:
+        assert on_ranks(warnings_of, harmless) == [[], []]
+    for (text,) in on_ranks(warnings_of, models(share=True)):
+        assert "'1.weight' and 1 more" in text and "copy.deepcopy(model)" in text
+    assert on_ranks(warnings_of, models(share=True)) == [[], []]

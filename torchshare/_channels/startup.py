@@ -8,12 +8,14 @@ import contextlib
 import os
 from collections.abc import Callable
 from multiprocessing import context, current_process, popen_fork, reduction
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from .. import _config
 from .._heap import family
 from .._message import Route, thread
 from .._reducers import Reduced
+from .._reducers.start_data import StartPickler
 from ..errors import TorchShareError
 
 _SEAT = "_torchshare_seat"
@@ -31,15 +33,20 @@ class _Call:
 
 
 def dump(stock: Callable[..., None]) -> Callable[..., None]:
-    def dump(obj: Any, file: Any, protocol: int | None = None) -> None:
+    def dump(obj: Any, file: Any, protocol: int | None = None, *args: Any, **kwargs: Any) -> None:
         popen = context.get_spawning_popen()
         if not isinstance(popen, popen_fork.Popen) or thread.message is not None:
-            return stock(obj, file, protocol)
+            return stock(obj, file, protocol, *args, **kwargs)
         if type(obj) is dict and "sys_path" in obj:
-            return stock({**obj, "torchshare": _invitation(popen)}, file, protocol)
+            return stock({**obj, "torchshare": _invitation(popen)}, file, protocol, *args, **kwargs)
         outer, thread.route = thread.route, getattr(popen, _ROUTE, None)
         try:
-            return stock(_Call(arrive, _Call(family.join_parent), obj), file, protocol)
+            data = _Call(arrive, _Call(family.join_parent), obj)
+            # Another library may have put its own function or pickler in place.
+            standard = stock.__module__ == reduction.__name__ and reduction.ForkingPickler is ForkingPickler
+            if args or kwargs or not standard:
+                return stock(data, file, protocol, *args, **kwargs)
+            return StartPickler(file, protocol).dump(data)
         finally:
             thread.route = outer
 

@@ -1,4 +1,4 @@
-"""Tensor and Module: sharing sparse and wrapped data in place, and hooks that are registered twice."""
+"""Tensor and Module: sharing sparse and wrapped data, keeping it shared, and hooks registered twice."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -9,12 +9,13 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 from torch.overrides import has_torch_function_unary
 
+from .. import _sparse_step
 from .._heap import storages
 from .._layouts import SPARSE, buffers
 from .._reducers import hooks, wrapper
 from .._reducers.tensor import watch_if_trained
 from . import reducers
-from .installation import Feature, Patch
+from .installation import Action, Feature, Patch, Undo
 
 Method = Callable[..., Any]
 
@@ -86,7 +87,28 @@ def register_hook(table: str) -> Callable[[Method], Method]:
     return replace
 
 
+def _resize_by_method() -> Undo:
+    """Compiled code frees a storage with this operator, whose own kernel refuses one in the heap."""
+
+    def resize_storage_bytes_(tensor: Tensor, size: int) -> None:
+        tensor.untyped_storage().resize_(size)
+
+    library = torch.library.Library("inductor", "IMPL")
+    library.impl(torch.ops.inductor.resize_storage_bytes_.default, resize_storage_bytes_, "CPU")
+    return library._destroy
+
+
 FEATURES = [
+    Feature(
+        "resizing in compiled code",
+        [Action("registering a CPU kernel for inductor::resize_storage_bytes_", _resize_by_method)],
+        requires=["heap"],
+    ),
+    Feature(
+        _sparse_step.FEATURE,
+        # They outlast uninstall() for as long as any tensor is in the heap.
+        [Action("hooks on all optimizers' steps, once a sparse Parameter is shared", _sparse_step.allow)],
+    ),
     Feature(
         "sharing tensors",
         [

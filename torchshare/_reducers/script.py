@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 MAIN = ("__main__", "__mp_main__")
+_GUARDS = ("__name__ == '__main__'", "'__main__' == __name__")
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
@@ -22,15 +23,46 @@ def defines(namespace: dict[str, Any], name: str) -> bool:
     return namespace is getattr(sys.modules.get(module), "__dict__", None) and "__file__" in namespace
 
 
+def child_lacks(name: str) -> bool:
+    """Whether a spawn or forkserver child is sure to have no such name in its main module."""
+    main = sys.modules["__main__"]
+    module = getattr(getattr(main, "__spec__", None), "name", None)
+    path = getattr(main, "__file__", None) or ""
+    # Multiprocessing imports neither a notebook's main module, nor a package's, nor IPython's launcher.
+    if module is not None and module.rpartition(".")[2] == "__main__":
+        return True
+    if module is None and (not path or os.path.splitext(os.path.basename(path))[0] == "ipython"):
+        return True
+    return name in _only_guarded(path)
+
+
+def _statements(path: str) -> list[ast.stmt]:
+    try:
+        return ast.parse("".join(linecache.getlines(path))).body
+    except (SyntaxError, ValueError, RecursionError):
+        return []
+
+
+@functools.cache
+def _only_guarded(path: str) -> frozenset[str]:
+    """The names that the script binds under `if __name__ == "__main__"`, and nowhere else."""
+    guarded, others = set[str](), set[str]()
+    for statement in _statements(path):
+        if isinstance(statement, ast.If) and ast.unparse(statement.test) in _GUARDS:
+            guarded.update(*map(_bound, statement.body))
+            others.update(*map(_bound, statement.orelse))
+        elif isinstance(statement, _DEFINITIONS):
+            others.add(statement.name)
+        else:
+            others.update(_bound(statement))
+    return frozenset(guarded - others)
+
+
 @functools.cache
 def _unguarded(path: str) -> frozenset[str]:
     """The names that the script's own statements bind, and none within an `if`, `try` or loop does."""
-    try:
-        statements = ast.parse("".join(linecache.getlines(path))).body
-    except (SyntaxError, ValueError, RecursionError):
-        return frozenset()
     sure, unsure = set[str](), set[str]()
-    for statement in statements:
+    for statement in _statements(path):
         if isinstance(statement, _DEFINITIONS):
             sure.add(statement.name)
         elif isinstance(statement, ast.Assign):

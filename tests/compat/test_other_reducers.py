@@ -1,0 +1,81 @@
+"""Reducers of other libraries are used, whichever library is imported first."""
+
+from .scenarios import run_scenarios
+
+
+def test_another_librarys_reducer_is_used_in_either_order():
+    run_scenarios("""
+        import functools, itertools, pickle
+        import torch, torch.multiprocessing as mp
+        from multiprocessing.reduction import ForkingPickler
+        from torch.multiprocessing import reductions
+
+        torch.set_num_threads(1)
+        calls = []
+
+        def counted(reducer):
+            @functools.wraps(reducer)
+            def reduce(obj):
+                calls.append(type(obj))
+                return reducer(obj)
+
+            return reduce
+
+        def install(name, cls, way):
+            reducer = counted(getattr(reductions, name))
+            if way == "register":
+                ForkingPickler.register(cls, reducer)
+            else:
+                setattr(reductions, name, reducer)
+                reductions.init_reductions()
+            return reducer
+
+        def sends(cls):
+            queue, (reader, writer) = mp.Queue(), mp.Pipe()
+            for put, get in (queue.put, queue.get), (writer.send, reader.recv):
+                for tensor in torch.ones(3), torch.ones(3).share_memory_():
+                    calls.clear()
+                    put({"x": tensor})
+                    get()["x"].add_(1)
+                    assert calls == [cls] and tensor.tolist() == [2] * 3, calls
+
+        def scenario(name, cls, way, first):
+            if first:
+                reducer = install(name, cls, way)
+            import torchshare
+
+            earlier = torchshare.empty(3).zero_()
+            if not first:
+                reducer = install(name, cls, way)
+            sends(cls)
+            address = earlier.data_ptr()
+            pickle.loads(ForkingPickler.dumps(earlier)).add_(1)
+            assert earlier.tolist() == [1] * 3 and earlier.data_ptr() == address
+            torchshare.uninstall()
+            sends(cls)
+            torchshare.install()
+            sends(cls)
+
+        def torch_registers_its_own_again():
+            import torchshare
+
+            reductions.init_reductions()
+            assert pickle.loads(ForkingPickler.dumps(torch.tensor(1j).conj())).item() == -1j
+
+        def a_later_patch_outlasts_uninstall():
+            import torchshare
+
+            torch.Tensor.is_shared = theirs = counted(torch.Tensor.is_shared)
+            torchshare.uninstall()
+            assert torch.Tensor.is_shared is theirs
+
+        kinds = {
+            "reduce_tensor": torch.Tensor,
+            "reduce_storage": torch.UntypedStorage,
+            "reduce_typed_storage": torch.TypedStorage,
+        }
+        for kind, way, first in itertools.product(kinds.items(), ["register", "patch"], [True, False]):
+            in_fork(scenario, *kind, way, first)
+        in_fork(torch_registers_its_own_again)
+        in_fork(a_later_patch_outlasts_uninstall)
+    """)

@@ -1,0 +1,45 @@
+"""The pickler of a new process's start-up data, which sends by value what the child could not import.
+
+That is a lambda, a function or class that is defined inside a function, and what a notebook or the
+`if __name__ == "__main__"` block of a script defines. All else goes by name, as it does on stock. It is all
+one pickle, so a closure and the arguments still refer to the same objects in the child.
+"""
+
+import pickle
+import types
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+from . import rehearsal, script
+from .table import registered
+
+
+class StartPickler(ForkingPickler):
+    _by_value: Any = None  # A ValuePickler, which only gives its reducers. Making it imports cloudpickle.
+
+    def reducer_override(self, obj: Any) -> Any:
+        if (type(obj) is types.FunctionType or issubclass(type(obj), type)) and not _child_can_import(obj):
+            return self._reducers().reducer_override(obj)
+        inherited = getattr(super(), "reducer_override", None)
+        return NotImplemented if inherited is None else inherited(obj)
+
+    def _reducers(self) -> Any:
+        if self._by_value is None:
+            from .code import ValuePickler
+
+            table: Any = self.dispatch_table
+            self._by_value = ValuePickler(rehearsal.Sink(), table.protocol, {})
+            for cls, reducer in self._by_value.dispatch_table.items():
+                if cls not in registered or cls is types.MethodType:
+                    table[cls] = reducer
+        return self._by_value
+
+
+def _child_can_import(definition: Any) -> bool:
+    try:
+        pickle.dumps(definition)
+    except (pickle.PicklingError, AttributeError):
+        return type(definition) in registered
+    if definition.__module__ not in script.MAIN or type(definition) in registered:
+        return True
+    return not script.child_lacks(definition.__qualname__.partition(".")[0])
