@@ -109,6 +109,29 @@ def fail_on_node_1(worker):
     return 1 / 0 if NODE == 1 else threading.Event().wait()
 
 
+def report_until_stopped(worker):
+    while not worker.stopping:
+        worker.model[NODE] += 1
+        worker.report()
+        time.sleep(0.001)
+    return "stopped"
+
+
+def stop_on_node_1(group):
+    def watch(run):
+        with run.paused():
+            if NODE == 1 and model.all():  # the other host's changes have arrived, so its worker runs
+                run.stop()
+
+    model = torch.zeros(2)
+    return hogwild(report_until_stopped, model, group, monitor=watch, monitor_every=0.02), model
+
+
+def raise_in_monitor_of_node_0(group):
+    options = {"monitor": lambda _: 1 / NODE, "monitor_every": 0.02}
+    return outcome(hogwild, report_until_stopped, torch.zeros(2), group, **options)
+
+
 def kill_node_1(worker):
     if NODE == 1:
         os.kill(os.getppid(), signal.SIGKILL)
@@ -132,6 +155,8 @@ def main(folder):
     if dist.get_rank() != 1:
         note("different models", outcome(hogwild, print, torch.ones(1 + NODE), leaders))
         note("worker raises", outcome(hogwild, fail_on_node_1, torch.ones(1), leaders))
+        note("monitor raises", raise_in_monitor_of_node_0(leaders))
+        note("monitor stops", stop_on_node_1(leaders))
         note("halves", learn_two_halves(leaders))
         note("sums", add_up(leaders))
         began = time.monotonic()

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch.optim.lr_scheduler import ReduceLROnPlateau, StepLR
 
 import torchshare
 
@@ -140,6 +141,13 @@ def test_a_script_without_a_main_guard_is_told_so(tmp_path):
         ({"start_method": "thread"}, ValueError, "start_method='thread'"),
         ({"optimizer": torch.optim.Adam}, TypeError, "must be an instance"),
         ({"optimizer": torch.optim.Adam(Tiny().parameters())}, ValueError, "another model"),
+        ({"optimizer": [None]}, TypeError, "or a list of them"),
+        ({"scheduler": StepLR}, TypeError, "scheduler must be an instance"),
+        ({"scheduler": StepLR(torch.optim.SGD(Tiny().parameters()), 1)}, ValueError, "as optimizer="),
+        ({"scheduler": ReduceLROnPlateau(torch.optim.SGD(Tiny().parameters()))}, TypeError, "in a monitor"),
+        ({"monitor": lambda: None}, TypeError, "function of one argument"),
+        ({"monitor_every": 0, "monitor": print}, ValueError, "monitor_every=0"),
+        ({"monitor_every": 1}, ValueError, "without monitor="),
         ({"fn": nn.Identity()}, TypeError, "training function first"),
         ({"model": "model.pt"}, TypeError, "model must be a module"),
         ({"sync_every": 1}, torchshare.TorchShareError, "init_process_group"),

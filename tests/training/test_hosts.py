@@ -53,6 +53,18 @@ def test_a_worker_that_raises_ends_the_call_on_both_hosts(seen):
     assert second.startswith("WorkerError: worker 0 raised ZeroDivisionError")
 
 
+def test_a_monitor_that_raises_ends_the_call_on_both_hosts(seen):
+    first, second = seen("monitor raises")
+    assert first.startswith("ZeroDivisionError")
+    assert second.startswith("WorkerError: hogwild() failed on host 0")
+
+
+def test_a_stop_on_one_host_ends_the_run_on_both_with_the_same_weights(seen):
+    (first_results, first), (second_results, second) = seen("monitor stops")
+    assert first_results == second_results == ["stopped"]
+    assert first.all() and torch.equal(first, second)
+
+
 def test_unequal_hosts_end_with_identical_weights_and_have_learnt_both_halves(seen):
     (first_draws, first), (second_draws, second) = seen("halves")
     assert torch.equal(first, second)

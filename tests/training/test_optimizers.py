@@ -217,9 +217,10 @@ def test_step_hooks_and_a_scheduler_reach_a_worker_that_is_not_forked():
         scheduler.step()
         return worker.optimizer.param_groups[0]["lr"]
 
-    rates = torchshare.hogwild(
-        work, model, optimizer=optimizer, args=(scheduler,), workers=1, start_method="forkserver"
-    )
+    with pytest.warns(torchshare.TorchShareWarning, match=r"its own copy of args\[0\] \(ExponentialLR\)"):
+        rates = torchshare.hogwild(
+            work, model, optimizer=optimizer, args=(scheduler,), workers=1, start_method="forkserver"
+        )
     assert rates == [0.5] and calls.tolist() == [1, 1]
 
 

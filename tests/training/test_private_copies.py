@@ -141,4 +141,5 @@ def test_a_scripts_globals_are_the_shared_model_and_optimizer(start_method):
             print(model.weight.item(), steps.item())
     """
     result = run_script(source, start_method)
-    assert (result.stdout, result.stderr) == ("-1.5 2.0\n", "")
+    assert result.stdout == "-1.5 2.0\n"
+    assert result.stderr.count("Warning") == 1 and "its own copy of schedule (StepLR)" in result.stderr

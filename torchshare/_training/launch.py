@@ -1,31 +1,33 @@
 """hogwild(): checks its arguments, shares the model and sees the workers through."""
 
-import math
+import contextlib
 import multiprocessing
 from collections.abc import Callable, Sequence
-from numbers import Integral, Real
 from typing import Any, TypeVar
 
 import torch
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from ..errors import TorchShareError
+from . import arguments
 from .hosts.rounds import Hosts
-from .sharing import reach
-from .sharing.audit import act_on
-from .sharing.contents import Contents, contents_of, parameters_of
+from .sharing.audit import ParentAudit
 from .sharing.move import share_contents
 from .sharing.optimizer_extras import extras_of
+from .sharing.reach import Reach
 from .workers import cpus
-from .workers.child import Job
 from .workers.context import context_for
 from .workers.crew import Crew
-from .workers.environment import Settings
+from .workers.environment import Environment
+from .workers.monitor import Monitor, Run
 from .workers.progress import Bar
+from .workers.protocol import Job
+from .workers.schedule import ParentSchedule, ScheduleMemory
 
 R = TypeVar("R")
 
-_GPU_WORKERS = 2  # each takes a CUDA context of some hundred MiB, and they share one device's time
+_MONITOR_EVERY_S = 1.0
 
 
 def hogwild(
@@ -34,7 +36,10 @@ def hogwild(
     *,
     workers: int | None = None,
     args: Sequence[Any] = (),
-    optimizer: Optimizer | None = None,
+    optimizer: Optimizer | Sequence[Optimizer] | None = None,
+    scheduler: LRScheduler | Sequence[LRScheduler] | None = None,
+    monitor: Callable[[Run], Any] | None = None,
+    monitor_every: float | None = None,
     threads: int | None = None,
     seed: int | None = None,
     start_method: str | None = None,
@@ -53,7 +58,11 @@ def hogwild(
         model: A module, a tensor, or a container of them. It is trained in place.
         workers: How many processes. By default as many as fit the CPUs that this process may use.
         args: Further arguments of `fn`.
-        optimizer: An optimizer of the model's parameters, to become `worker.optimizer`.
+        optimizer: An optimizer of the model's parameters, or a list of them, to become `worker.optimizer`.
+        scheduler: A scheduler, or a list of them. Each takes one step for each step that any worker takes
+            with its optimizer. The workers do not step it themselves.
+        monitor: Gets a `Run`. It is called in this process, on this thread, and once more at the end.
+        monitor_every: Seconds from the end of one call of the monitor to the next. By default 1.
         threads: Torch's threads in each worker. By default an equal part of the CPUs.
         seed: Each worker's seeds derive from it. By default it is drawn from torch's generator.
         start_method: "fork", "forkserver" or "spawn". By default that of `get_context()`.
@@ -70,113 +79,94 @@ def hogwild(
         WorkerError: A worker raised or was killed, the time ran out, or another host failed. No worker is
             left, and the model keeps what was learnt.
     """
-    _check_callables(fn, initializer, args)
-    _check_numbers(workers, threads, seed, timeout, progress, sync_every)
-    contents = _check_model(model, optimizer)
-    others = reach.optimizers_of(contents, reach.reachable(fn, args, contents))
-    contents.optimizers[:] = dict.fromkeys([*contents.optimizers, *others])
+    arguments.check_functions(fn, args, initializer, monitor)
+    arguments.check_numbers(
+        workers=workers,
+        threads=threads,
+        seed=seed,
+        progress=progress,
+        timeout=timeout,
+        sync_every=sync_every,
+        monitor_every=monitor_every,
+    )
+    contents = arguments.check_model(model, optimizer)
+    reach = Reach(fn, args, contents)
+    for other in reach.optimizers():
+        contents.add_optimizer(other)
+    schedulers = arguments.check_schedulers(scheduler, contents.optimizers)
     on_gpu = any(tensor.is_cuda for tensor in contents.tensors.values())
-    if on_gpu and start_method == "fork":
-        raise ValueError("A forked worker cannot use the model's GPU: leave start_method=None.")
-    if group is not None and sync_every is None:
-        raise ValueError("group= has no effect without sync_every=, the seconds between averagings.")
-    if multiprocessing.current_process().daemon:
-        raise TorchShareError(
-            "hogwild() cannot start workers from a daemonic process, such as a worker of a Pool or of a "
-            "DataLoader. Call it from the main process, or from a ProcessPoolExecutor."
-        )
+    _refuse_conflicts(on_gpu, start_method, group, sync_every, monitor, monitor_every)
     context = context_for(start_method)
     hosts = None if sync_every is None else Hosts(group, float(sync_every))
-    workers, threads = _divide_cpus(workers, threads, on_gpu)
+    workers, threads = cpus.divide(workers, threads, on_gpu)
 
-    known_private = share_contents(contents)
+    audit = ParentAudit(model, contents, known_private=share_contents(contents))
+    schedules = _schedules(contents.optimizers, schedulers, workers, monitored=monitor is not None)
     job = Job(
         model=model,
         optimizer=optimizer,
         optimizers=[(shared, extras_of(shared)) for shared in contents.optimizers],
+        schedules=[(schedule.optimizer, schedule.schedulers) for schedule in schedules],
         args=tuple(args),
-        script_names={} if context.get_start_method() == "fork" else reach.script_names(fn, model, contents),
+        script_names={} if context.get_start_method() == "fork" else reach.script_names(model),
         fn=fn,
         initializer=initializer,
         workers=workers,
         threads=threads,
         seed=int(torch.randint(1 << 62, (), device="cpu") if seed is None else seed),
         host=hosts.rank if hosts else 0,
-        settings=Settings.of_this_process(on_gpu),
+        environment=Environment.of_this_process(on_gpu),
     )
-    with Crew(Bar(progress), None if timeout is None else float(timeout)) as crew:
-        if hosts is not None:
-            hosts.train(contents.tensors, crew, lambda: crew.start(context, job))
-        else:
-            crew.start(context, job)
-            while not crew.done:
-                crew.poll()
-    act_on([outcome.findings for outcome in crew.outcomes], contents.optimizers, known_private)
-    return [outcome.result for outcome in crew.outcomes]
+    crew = Crew(
+        context, job, [each.memory for each in schedules], Bar(progress), timeout, monitor is not None
+    )
+    _train(
+        Monitor(monitor, float(monitor_every or _MONITOR_EVERY_S), crew, schedules, audit),
+        hosts,
+        contents.tensors,
+    )
+    audit.act_on([finished.findings for finished in crew.finished])
+    return [finished.result for finished in crew.finished]
 
 
-def _check_callables(fn: Any, initializer: Any, args: Any) -> None:
-    if not callable(fn) or isinstance(fn, torch.nn.Module):
-        raise TypeError(f"hogwild(fn, model) takes the training function first, not {type(fn).__name__}.")
-    if initializer is not None and not callable(initializer):
-        raise TypeError(f"initializer must be a function, not {type(initializer).__name__}.")
-    if not isinstance(args, tuple | list):
-        raise TypeError(f"args must be a tuple, not {type(args).__name__}: write args=(value,).")
-
-
-def _check_numbers(
-    workers: Any, threads: Any, seed: Any, timeout: Any, progress: Any, sync_every: Any
+def _refuse_conflicts(
+    on_gpu: bool, start_method: str | None, group: Any, sync_every: Any, monitor: Any, monitor_every: Any
 ) -> None:
-    _check_positive("workers", workers, Integral, "a whole number of processes")
-    _check_positive("threads", threads, Integral, "a whole number of threads")
-    _check_positive("timeout", timeout, Real, "a number of seconds")
-    _check_positive("sync_every", sync_every, Real, "a number of seconds")
-    if not isinstance(progress, bool):
-        _check_positive("progress", progress, Integral, "True, False or a total count")
-    if seed is not None and not isinstance(seed, Integral):
-        raise TypeError(f"seed={seed!r} is not valid: give a whole number or None.")
-
-
-def _check_positive(name: str, value: Any, kind: type, expected: str) -> None:
-    if value is None:
-        return
-    text = f"{name}={value!r} is not valid: give {expected} above 0."
-    if not isinstance(value, kind) or isinstance(value, bool):
-        raise TypeError(text)
-    if not 0 < float(value) <= math.inf:  # type: ignore[arg-type]
-        raise ValueError(text)
-
-
-def _check_model(model: Any, optimizer: Any) -> Contents:
-    contents = contents_of(model, "model")
-    if not contents.modules and not contents.parameters:
-        raise TypeError(
-            f"model must be a module, a tensor or a container of them, not {type(model).__name__}."
+    if on_gpu and start_method == "fork":
+        raise ValueError("A forked worker cannot use the model's GPU: leave start_method=None.")
+    if group is not None and sync_every is None:
+        raise ValueError("group= has no effect without sync_every=, the seconds between averagings.")
+    if monitor_every is not None and monitor is None:
+        raise ValueError("monitor_every= has no effect without monitor=, the function to call.")
+    if multiprocessing.current_process().daemon:
+        raise TorchShareError(
+            "hogwild() cannot start workers from a daemonic process, such as a worker of a Pool or of a "
+            "DataLoader. Call it from the main process, or from a ProcessPoolExecutor."
         )
-    if optimizer is None:
-        return contents
-    if not isinstance(optimizer, Optimizer):
-        raise TypeError(
-            f"optimizer must be an instance, such as torch.optim.Adam(model.parameters()), not {optimizer!r}."
-        )
-    own = {id(tensor) for tensor in contents.tensors.values()}
-    stepped = parameters_of(optimizer)
-    if foreign := [parameter for parameter in stepped if id(parameter) not in own]:
-        raise ValueError(
-            f"The optimizer belongs to another model: {len(foreign)} of its {len(stepped)} parameters are "
-            "not in this one. Build it from model.parameters(), or give a list of all it trains as the model."
-        )
-    if optimizer not in contents.optimizers:
-        contents.optimizers.append(optimizer)
-    return contents
 
 
-def _divide_cpus(workers: int | None, threads: int | None, on_gpu: bool) -> tuple[int, int]:
-    usable = cpus.usable()
-    if workers is None:
-        workers = max(1, usable // (threads or 1))
-        if on_gpu:
-            workers = min(workers, _GPU_WORKERS)
-    if threads is None:
-        threads = max(1, min(usable // workers, torch.get_num_threads()))
-    return int(workers), int(threads)
+def _schedules(
+    optimizers: list[Optimizer], schedulers: list[Any], workers: int, monitored: bool
+) -> list[ParentSchedule]:
+    """One for each optimizer whose settings a scheduler or the monitor may change."""
+    pairs = [(each, [s for s in schedulers if s.optimizer is each]) for each in optimizers]
+    return [
+        ParentSchedule(each, own, ScheduleMemory.create(workers)) for each, own in pairs if own or monitored
+    ]
+
+
+def _train(monitor: Monitor, hosts: Hosts | None, tensors: dict[str, torch.Tensor]) -> None:
+    try:
+        with monitor.crew as crew:
+            if hosts is not None:
+                hosts.train(tensors, monitor)
+            else:
+                crew.start()
+                while not crew.done:
+                    monitor.poll()
+    except BaseException:
+        # The model keeps what was learnt, so the schedulers should stand at the same step.
+        with contextlib.suppress(Exception):
+            monitor.exchange()
+        raise
+    monitor.call()

@@ -47,7 +47,7 @@ class Replica:
             self._average_all(exchange)
 
     def adopt_base(self) -> None:
-        """Only while no worker runs."""
+        """Set the shared weights to the base. No worker may run, since its writes would be overwritten."""
         if not torch.equal(self.shared, self.base):
             self.shared.copy_(self.base)
 
@@ -68,7 +68,7 @@ class Replica:
         union = torch.cat([theirs[:count] for theirs, count in zip(all_rows, counts, strict=True)]).unique()
         before = self.base[union]
         total = all_changes.new_zeros(before.shape)
-        # Host by host, so that the sum has the same bits everywhere.
+        # Every host adds the changes in the same order, so that the sum has the same bits everywhere.
         for theirs, changes, count in zip(all_rows, all_changes, counts, strict=True):
             total[torch.searchsorted(union, theirs[:count])] += changes[:count]
         self.base[union] = after = _moved(before, total, exchange.count)
@@ -78,7 +78,7 @@ class Replica:
 
 
 def replicas_of(tensors: Iterable[torch.Tensor]) -> list[Replica]:
-    """One for each piece of memory, however many names it has."""
+    """A replica for each piece of memory in `tensors`, even if several of them refer to it."""
     by_storage: dict[int, dict[Any, torch.Tensor]] = {}
     for view in filter(torch.numel, map(_as_rows, tensors)):
         distinct = by_storage.setdefault(view.untyped_storage().data_ptr(), {})
@@ -130,7 +130,8 @@ def _wide(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _change(now: torch.Tensor, base: torch.Tensor) -> torch.Tensor:
-    # Buffers hold infinities: masks, and minima that have seen no data. There the values are averaged.
+    # A buffer may hold infinities, as a mask does, and a difference from infinity has no meaning. Such a
+    # base counts as 0, so that the hosts' values are averaged there, and not their changes.
     return _wide(now) - _finite(_wide(base))
 
 
@@ -140,7 +141,10 @@ def _moved(base: torch.Tensor, total: torch.Tensor, hosts: int) -> torch.Tensor:
 
 
 def _addends(before: torch.Tensor, after: torch.Tensor) -> Iterable[torch.Tensor]:
-    """After adding them, a row that no worker has touched equals the base, and is not sent again."""
+    """The tensors whose addition turns `before` into exactly `after`.
+
+    A rounding error would make a row that no worker has touched differ from the base, and be sent again.
+    """
     if before.dtype == torch.bool:
         return [after & ~before]
     return filter(torch.any, map(_finite, exact_addends(before, after)))

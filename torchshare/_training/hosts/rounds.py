@@ -1,8 +1,9 @@
 """Keeps the hosts of a `hogwild` call in step, from each one's parent process.
 
-A round begins with every host telling the others its status and how many rows it has changed. A host
-whose workers have ended goes on taking part, until a round finds that all have ended or one has failed.
-So every host makes the same collective calls, and the group is still usable afterwards.
+A round begins with every host telling the others its status, whether its monitor has asked for a stop, and
+how many rows it has changed. A host whose workers have ended goes on taking part, until a round finds that
+all have ended or one has failed. So every host makes the same collective calls, and the group is still
+usable afterwards.
 """
 
 import enum
@@ -17,6 +18,7 @@ import torch.distributed as dist
 from ...distributed import _torchrun_node
 from ...errors import TorchShareError, WorkerError
 from ..workers.crew import Crew
+from ..workers.monitor import Monitor
 from .averaging import Replica, digest, replicas_of
 
 _FIRST_POLL_S = 0.0002
@@ -49,24 +51,25 @@ class Hosts:
         self._group = group
         self._interval = interval
         self._device = "cpu" if "cpu:" in dist.get_backend_config(group) else "cuda"
-        self._crew: Crew | None = None  # while it has workers to look after
+        self._monitor: Monitor | None = None  # None while this host has no workers to look after
         self._failure: Exception | None = None
 
-    def train(self, tensors: dict[str, torch.Tensor], crew: Crew, start: Callable[[], None]) -> None:
-        """Give every host the first one's weights, `start` the workers, and average until all have ended."""
+    def train(self, tensors: dict[str, torch.Tensor], monitor: Monitor) -> None:
+        """Give every host the first one's weights, start the workers, and average until all have ended."""
         replicas = self._agree(tensors)
-        self._crew = crew
-        self._attend(start)
+        self._monitor = monitor
+        self._attend(monitor.crew.start)
         while True:
             due = time.monotonic() + self._interval
-            while self._crew is not None and (seconds := due - time.monotonic()) > 0:
+            while self._monitor is not None and (seconds := due - time.monotonic()) > 0:
                 self._pass_time(seconds)
-            if self._round(replicas):
+            if self._round(replicas, monitor.crew):
                 break
         for replica in replicas:
             replica.adopt_base()
 
     def _agree(self, tensors: dict[str, torch.Tensor]) -> list[Replica]:
+        """Check that the hosts have the same kind of model, and give each the first host's weights."""
         replicas = replicas_of(tensors.values())
         node = _torchrun_node()
         own = [
@@ -89,11 +92,14 @@ class Hosts:
                 replica.adopt_base()
         return replicas
 
-    def _round(self, replicas: list[Replica]) -> bool:
+    def _round(self, replicas: list[Replica], crew: Crew) -> bool:
         """Average once. Return whether that was the last time."""
-        status = _Status.FAILED if self._failure else _Status.RUNNING if self._crew else _Status.ENDED
+        status = _Status.FAILED if self._failure else _Status.RUNNING if self._monitor else _Status.ENDED
         changed = [replica.changed_rows() for replica in replicas]
-        statuses, *counts = self.gather(torch.tensor([status, *map(len, changed)], device="cpu")).T.tolist()
+        own = torch.tensor([status, crew.stopping, *map(len, changed)], device="cpu")
+        statuses, stopping, *counts = self.gather(own).T.tolist()
+        if any(stopping):
+            crew.request_stop()
         if _Status.FAILED in statuses:
             raise self._failure or WorkerError(
                 f"hogwild() failed on host {statuses.index(_Status.FAILED)}: see the error there."
@@ -123,7 +129,7 @@ class Hosts:
         return sent
 
     def _run(self, collective: Callable[..., Any], *args: Any) -> None:
-        """A blocking call would hear neither the workers nor Ctrl-C."""
+        """Run a collective, and attend to the workers meanwhile. A blocking call would also miss Ctrl-C."""
         try:
             work = collective(*args, group=self._group, async_op=True)
             pause = _FIRST_POLL_S
@@ -137,18 +143,18 @@ class Hosts:
             ) from error
 
     def _pass_time(self, seconds: float) -> None:
-        if (crew := self._crew) is None:
+        if (monitor := self._monitor) is None:
             time.sleep(seconds)
         else:
-            self._attend(lambda: crew.poll(seconds))
+            self._attend(lambda: monitor.poll(seconds))
 
     def _attend(self, action: Callable[[], None]) -> None:
-        """Put off a failure here until the next round has told the other hosts."""
-        assert self._crew is not None
+        """Run `action`. If it raises, end the workers, and keep the error until the other hosts are told."""
+        assert self._monitor is not None
         try:
             action()
         except Exception as error:
             self._failure = error
-            self._crew.stop()
-        if self._failure or self._crew.done:
-            self._crew = None
+            self._monitor.crew.terminate()
+        if self._failure or self._monitor.crew.done:
+            self._monitor = None

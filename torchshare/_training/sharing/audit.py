@@ -1,4 +1,4 @@
-"""Finds out, when a worker ends, whether what it trained was still the shared memory."""
+"""Finds out whether the workers and the monitor have left in shared memory what should be there."""
 
 import warnings
 from typing import Any, NamedTuple
@@ -8,8 +8,9 @@ from torch.optim import Optimizer
 
 from ..._layouts import values_of
 from ...errors import TorchShareError, TorchShareWarning
-from . import loose_state, optimizer_state, reach
-from .contents import contents_of, parameters_of
+from . import loose_state, optimizer_state
+from .contents import Contents, contents_of, parameters_of
+from .reach import Reach
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _REMEDY = (
@@ -27,22 +28,35 @@ class PrivateState(NamedTuple):
 
 class OptimizerFindings(NamedTuple):
     private_state: list[PrivateState]
-    counters: loose_state.Counters
+    loose_state: loose_state.Values
+    stepped: bool  # torch's note, for schedulers, that the optimizer has taken a step
 
 
 class Findings(NamedTuple):
+    """What one worker has changed in its own memory only. Tensors and schedulers are given by path."""
+
     copied_buffers: list[str]  # rebound, and then copied to the shared ones
     lost_buffers: list[str]  # rebound to something that does not fit there
     written_copies: list[str]  # tensors outside the model that are this process's own
+    stepped_schedulers: list[str]
     optimizers: list[OptimizerFindings]
 
 
-class Audit:
-    def __init__(self, model: Any, optimizers: list[Optimizer], fn: Any, args: tuple[Any, ...]) -> None:
+class WorkerAudit:
+    """Notes how things stand before the training function runs, and compares afterwards."""
+
+    def __init__(self, model: Any, contents: Contents, reach: Reach, followed: list[Any]) -> None:
+        """`followed` are the schedulers that hogwild() steps, with those inside them."""
         self.model = model
-        contents = contents_of(model, "model")
-        others = reach.tensors_of(reach.reachable(fn, args, contents))
-        self.copies = {path: (tensor, tensor._version) for path, tensor in others if _is_private(tensor)}
+        optimizers = contents.optimizers
+        self.copies = [
+            (path, tensor, tensor._version) for path, tensor in reach.tensors() if _is_private(tensor)
+        ]
+        self.schedulers = [
+            (path, each, each.last_epoch)
+            for path, each in reach.schedulers()
+            if hasattr(each, "last_epoch") and each.optimizer in optimizers and each not in followed
+        ]
         self.buffers = {path: buffer.detach() for path, buffer in contents.buffers.items()}
         self.optimizers = [(each, parameters_of(each), loose_state.read(each)) for each in optimizers]
         state = [tensor for optimizer in optimizers for tensor in optimizer_state.tensors(optimizer)]
@@ -58,9 +72,12 @@ class Audit:
                 f"This worker trained a private copy of {', '.join(private)}, which no other process sees. "
                 + (_SPARSE_REMEDY if sparse else _REMEDY)
             )
-        written = [path for path, (tensor, version) in self.copies.items() if tensor._version != version]
+        written = [path for path, tensor, version in self.copies if tensor._version != version]
+        stepped = [
+            f"{path} ({type(s).__name__})" for path, s, epoch in self.schedulers if s.last_epoch != epoch
+        ]
         findings = Findings(
-            [], [], written, [self._of_optimizer(*each, with_values) for each in self.optimizers]
+            [], [], written, stepped, [self._of_optimizer(*each, with_values) for each in self.optimizers]
         )
         # All are read before any is written, since one may have been rebound to another's memory.
         rebound = {
@@ -85,7 +102,7 @@ class Audit:
         self,
         optimizer: Optimizer,
         stepped: list[torch.Tensor],
-        before: loose_state.Counters,
+        before: loose_state.Values,
         with_values: bool,
     ) -> OptimizerFindings:
         positions = {id(parameter): position for position, parameter in enumerate(stepped)}
@@ -94,7 +111,9 @@ class Audit:
             for parameter, name, value in optimizer_state.entries(optimizer)
             if id(parameter) in positions and not self._is_shared(value)
         ]
-        return OptimizerFindings(private, loose_state.changed(optimizer, before))
+        return OptimizerFindings(
+            private, loose_state.changed(optimizer, before), getattr(optimizer, "_opt_called", False)
+        )
 
 
 def _is_private(tensor: torch.Tensor) -> bool:
@@ -120,22 +139,69 @@ def _copy_back(buffer: torch.Tensor, shared: torch.Tensor | None) -> bool:
     return True
 
 
-def act_on(findings: list[Findings], optimizers: list[Optimizer], known_private: set[str]) -> None:
-    """In the parent: take over what the workers kept to themselves, where possible, and say what it was."""
-    notes = _notes_on_tensors(findings)
-    for number, optimizer in enumerate(optimizers):
-        by_rank = [found.optimizers[number] for found in findings]
-        stepped = parameters_of(optimizer)
-        for entry in by_rank[0].private_state:
-            optimizer.state[stepped[entry.parameter]][entry.name] = entry.value
-        loose_state.write(optimizer, by_rank[0].counters)
-        names = {entry.name for found in by_rank for entry in found.private_state}
-        names |= {str(place) for found in by_rank for place in found.counters}
-        names = {name for name in names if not optimizer_state.covers(known_private, name)}
-        if len(findings) > 1 and names:
-            notes.append(optimizer_state.describe_private(optimizer, names))
-    for note in notes:
-        warnings.warn(note, TorchShareWarning, stacklevel=3)
+class ParentAudit:
+    """The parent's side: acts on what the monitor and the workers have done outside shared memory."""
+
+    def __init__(self, model: Any, contents: Contents, known_private: set[str]) -> None:
+        """`known_private` names the optimizer state that a warning has already called private."""
+        self._model = model
+        self._contents = contents
+        self._known_private = known_private
+        self._addresses = {path: _address(tensor) for path, tensor in contents.parameters.items()}
+        self._state = [
+            (optimizer, *entry)
+            for optimizer in contents.optimizers
+            for entry in optimizer_state.entries(optimizer)
+            if isinstance(entry[2], torch.Tensor)
+        ]
+
+    def keep_shared(self) -> None:
+        """Move state that the monitor has loaded into shared memory. Raise if it has replaced a parameter."""
+        now = contents_of(self._model, "model").parameters
+        lost = [path for path, tensor in now.items() if _address(tensor) != self._addresses.get(path)]
+        for optimizer, parameter, name, shared in self._state:
+            value = optimizer.state.get(parameter, {}).get(name)
+            if value is shared:
+                continue
+            if value is not None and _copy_back(torch.as_tensor(value).to(shared.dtype), shared):
+                optimizer.state[parameter][name] = shared
+            else:
+                lost.append(f"{type(optimizer).__name__}'s {name}")
+        if lost:
+            raise TorchShareError(
+                f"The monitor has replaced {', '.join(dict.fromkeys(lost))}, so it is no longer what the "
+                "workers train. Change tensors in place, and move or convert only a copy of the model."
+            )
+        self._contents.wait_for_gpus()
+
+    def act_on(self, findings: list[Findings]) -> None:
+        """Take over what the workers kept to themselves, where possible, and warn of it."""
+        notes = _notes_on_tensors(findings)
+        if paths := sorted({path for found in findings for path in found.stepped_schedulers}):
+            notes.append(
+                f"Each worker stepped its own copy of {', '.join(paths)}, so those steps are lost, and the "
+                "next call starts from the same point. Pass it as scheduler= and do not step it, or step it "
+                "in a monitor."
+            )
+        for number, optimizer in enumerate(self._contents.optimizers):
+            names = _take_over(optimizer, [found.optimizers[number] for found in findings])
+            names = {name for name in names if not optimizer_state.covers(self._known_private, name)}
+            if len(findings) > 1 and names:
+                notes.append(optimizer_state.describe_private(optimizer, names))
+        for note in notes:
+            warnings.warn(note, TorchShareWarning, stacklevel=3)
+
+
+def _take_over(optimizer: Any, by_rank: list[OptimizerFindings]) -> set[str]:
+    """Give the parent's optimizer worker 0's private state. Return the names of any worker's."""
+    parameters = parameters_of(optimizer)
+    for entry in by_rank[0].private_state:
+        optimizer.state[parameters[entry.parameter]][entry.name] = entry.value
+    loose_state.write(optimizer, by_rank[0].loose_state)
+    if any(found.stepped for found in by_rank):
+        optimizer._opt_called = True  # or else torch warns when the parent steps a scheduler
+    names = {entry.name for found in by_rank for entry in found.private_state}
+    return names | {str(location) for found in by_rank for location in found.loose_state}
 
 
 def _notes_on_tensors(findings: list[Findings]) -> list[str]:

@@ -2,12 +2,14 @@
 
 import dataclasses
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
+
+Item = tuple[str, Any]  # a path, or one step of a path, and the object that it leads to
 
 
 class Contents(NamedTuple):
@@ -21,17 +23,26 @@ class Contents(NamedTuple):
     def tensors(self) -> dict[str, torch.Tensor]:
         return self.parameters | self.buffers
 
+    def add_optimizer(self, optimizer: Optimizer) -> None:
+        if optimizer not in self.optimizers:
+            self.optimizers.append(optimizer)
+
+    def wait_for_gpus(self) -> None:
+        """Return once this process has no work queued on the GPUs that hold the tensors."""
+        for device in {tensor.device for tensor in self.tensors.values() if tensor.is_cuda}:
+            torch.cuda.synchronize(device)
+
 
 def contents_of(obj: Any, name: str) -> Contents:
     found = Contents([], [], {}, {})
-    for path, item in _walk(obj, name, {}):
+    for path, item in walk([(name, obj)], _inside_container):
         if isinstance(item, nn.Module):
             found.modules.append(item)
             found.parameters.update(item.named_parameters(path))
             found.buffers.update(item.named_buffers(path, remove_duplicate=False))
         elif isinstance(item, Optimizer):
             found.optimizers.append(item)
-        else:
+        elif isinstance(item, torch.Tensor):
             found.parameters[path] = item
     return found
 
@@ -40,17 +51,26 @@ def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def _walk(obj: Any, path: str, seen: dict[int, Any]) -> Iterator[tuple[str, Any]]:
-    if id(obj) in seen:
-        return
-    seen[id(obj)] = obj
-    if isinstance(obj, torch.Tensor | nn.Module | Optimizer):
-        yield path, obj
-    for step, item in items_of(obj) or ():
-        yield from _walk(item, path + step, seen)
+def walk(roots: Iterable[Item], within: Callable[[str, Any], Iterable[Item]]) -> Iterator[Item]:
+    """Yield each object that the roots lead to, once, with the shortest path to it.
+
+    `within(path, obj)` gives the objects to visit from `obj`, each with its whole path.
+    """
+    pending = deque(roots)
+    seen: dict[int, Any] = {}  # it keeps the objects alive, so that no id is used twice
+    while pending:
+        path, obj = pending.popleft()
+        if id(obj) not in seen:
+            seen[id(obj)] = obj
+            yield path, obj
+            pending += within(path, obj)
 
 
-def items_of(obj: Any) -> Iterator[tuple[str, Any]] | None:
+def _inside_container(path: str, obj: Any) -> Iterator[Item]:
+    return ((path + step, item) for step, item in items_of(obj) or ())
+
+
+def items_of(obj: Any) -> Iterator[Item] | None:
     """What a container holds, each with its step in a path. None if `obj` is no container."""
     if isinstance(obj, nn.Module | type):
         return None

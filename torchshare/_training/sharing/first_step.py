@@ -1,4 +1,4 @@
-"""Makes the first step from state that was made early equal the step that would have made it.
+"""Corrects the first step of an optimizer whose state was made in advance, so that it is a plain loop's.
 
 Four of torch's optimizers start from something that only the first step knows: SGD's momentum is the
 first gradient, undampened, ASGD and Rprop copy the learning rate of that moment, and RMSprop has a
@@ -16,13 +16,14 @@ _MOMENTUM = "momentum_buffer"
 
 
 def steps_as_in_torch(optimizer: Optimizer) -> bool:
+    """Whether this is one of torch's optimizers, or a subclass that keeps its step()."""
     return type(optimizer).step.__module__.startswith("torch.optim.") and any(
         getattr(torch.optim, kind.__name__, None) is kind for kind in type(optimizer).__mro__[:-2]
     )
 
 
 def unset_momentum(parameter: torch.Tensor) -> torch.Tensor:
-    """Negative zeros: adding to them gives the other operand's very bits, and they mark it as unused."""
+    """A momentum of negative zeros, which mark it as unused. Adding x to -0.0 gives exactly the bits of x."""
     momentum = parameter.detach().clone()
     _real(values_of(momentum)).fill_(-0.0)
     return momentum
@@ -67,7 +68,7 @@ def _is_special(group: dict[str, Any]) -> bool:
 
 
 class _Momentum:
-    """What is set aside for the length of one step of SGD."""
+    """Step hooks for SGD. They hide unused momenta and sparse gradients during a step, and put them back."""
 
     def __init__(self) -> None:
         self.buffers: dict[torch.Tensor, torch.Tensor] = {}

@@ -1,7 +1,8 @@
 """Learns the initial state of an optimizer from outside torch.optim, by stepping copies of it.
 
-One copy shows what each piece of state is when it is first stored. That is trusted only if it is the
-same on other gradients, and a copy that starts from it ends as a copy that makes its own does.
+One copy shows the value that each piece of state has when it is first stored. Those values are trusted under
+two conditions: other gradients give the same values, and a copy that is given them in advance (`early`) ends
+with the same parameters as a copy that makes its own state (`lazy`).
 """
 
 import copy
@@ -19,37 +20,39 @@ State = dict[str, Any]
 _TEST_SEEDS = [1, 2]
 
 
-class Findings(NamedTuple):
+class InitialState(NamedTuple):
     states: dict[torch.Tensor, State]
     private: set[str] | None  # the names that cannot be shared, or None if no copy could be stepped
 
 
-def initial_state(optimizer: Optimizer, parameters: list[torch.Tensor]) -> Findings:
+def initial_state(optimizer: Optimizer, parameters: list[torch.Tensor]) -> InitialState:
     for sparse_gradients in (False, True):
         try:
             with torch.random.fork_rng(devices=[]):
-                return _rehearse(optimizer, parameters, sparse_gradients)
-        except Exception:  # its step is anybody's code, and may need a closure or the other kind of gradient
+                return _learn_from_copies(optimizer, parameters, sparse_gradients)
+        except Exception:  # the step may need a closure, or the other kind of gradient
             continue
-    return Findings({}, None)
+    return InitialState({}, None)
 
 
-def _rehearse(optimizer: Optimizer, parameters: list[torch.Tensor], sparse_gradients: bool) -> Findings:
-    initial = _Twin(optimizer, parameters, sparse_gradients).record(seeds=[0])
-    lazy = _Twin(optimizer, parameters, sparse_gradients)
+def _learn_from_copies(
+    optimizer: Optimizer, parameters: list[torch.Tensor], sparse_gradients: bool
+) -> InitialState:
+    initial = _TrialCopy(optimizer, parameters, sparse_gradients).record(seeds=[0])
+    lazy = _TrialCopy(optimizer, parameters, sparse_gradients)
     on_other_gradients = lazy.record(_TEST_SEEDS)
     beside = set(map(str, loose_state.changed(lazy.optimizer, loose_state.read(optimizer))))
     if _same_states(initial, on_other_gradients):
-        # A counter may have been stored only after its first increment.
+        # A Python number may have been stored only after its first increment, so also try without numbers.
         tensors = [{name: v for name, v in state.items() if isinstance(v, torch.Tensor)} for state in initial]
         for states in (initial, tensors):
-            replaced = _try_from(states, _Twin(optimizer, parameters, sparse_gradients), lazy)
+            replaced = _try_from(states, _TrialCopy(optimizer, parameters, sparse_gradients), lazy)
             if replaced is not None:
-                return Findings(dict(zip(parameters, states, strict=True)), beside | replaced)
-    return Findings({}, beside | {name for state in lazy.states() for name in state})
+                return InitialState(dict(zip(parameters, states, strict=True)), beside | replaced)
+    return InitialState({}, beside | {name for state in lazy.states() for name in state})
 
 
-def _try_from(states: list[State], early: "_Twin", lazy: "_Twin") -> set[str] | None:
+def _try_from(states: list[State], early: "_TrialCopy", lazy: "_TrialCopy") -> set[str] | None:
     """Step `early` from `states`. If it ends as `lazy` did, return the names not updated in place."""
     given = copy.deepcopy(states)
     for state, values in zip(early.states(), given, strict=True):
@@ -72,7 +75,7 @@ def _same_states(a: list[State], b: list[State]) -> bool:
     return all(_equal(value, theirs.get(name)) for ours, theirs in pairs for name, value in ours.items())
 
 
-class _Twin:
+class _TrialCopy:
     """A copy of an optimizer and its parameters, without its hooks or a scheduler's wrapper."""
 
     def __init__(self, optimizer: Optimizer, parameters: list[torch.Tensor], sparse_gradients: bool) -> None:
@@ -136,7 +139,7 @@ class _StateRecorder(defaultdict[Any, Any]):
         self.first: dict[Any, State] = {}
 
     def __missing__(self, parameter: Any) -> Any:
-        self[parameter] = state = _Recorder()  # newer Pythons would pass __setitem__ by
+        self[parameter] = state = _Recorder()  # newer Pythons' own __missing__ skips __setitem__
         return state
 
     def __setitem__(self, parameter: Any, state: Any) -> None:

@@ -1,6 +1,7 @@
-"""What an optimizer from outside torch.optim keeps beside its state, such as `group["step"]`.
+"""Loose state: what an optimizer from outside torch.optim keeps in other places than a parameter's state.
 
-These values cannot be shared. They are named in a warning, and the parent takes over one worker's.
+An example is `group["step"]`. These values cannot be shared. They are named in a warning, and the parent
+takes over one worker's.
 """
 
 from typing import Any, NamedTuple
@@ -22,26 +23,26 @@ _SET_BY_SCHEDULERS = (
 )
 
 
-class Place(NamedTuple):
-    holder: int | str  # the number of a parameter group, "optimizer" or "state"
+class Location(NamedTuple):
+    owner: int | str  # the number of a parameter group, "optimizer" or "state"
     name: str
 
     def __str__(self) -> str:
-        if self.holder == "optimizer":
+        if self.owner == "optimizer":
             return f"optimizer.{self.name}"
-        return f"{'state' if self.holder == 'state' else 'group'}[{self.name!r}]"
+        return f"{'state' if self.owner == 'state' else 'group'}[{self.name!r}]"
 
 
-Counters = dict[Place, Any]
+Values = dict[Location, Any]
 
 
-def read(optimizer: Optimizer) -> Counters:
+def read(optimizer: Optimizer) -> Values:
     if steps_as_in_torch(optimizer):
         return {}
     return {
-        Place(key, name): value.detach().clone() if isinstance(value, torch.Tensor) else value
-        for key, holder in _holders(optimizer).items()
-        for name, value in holder.items()
+        Location(key, name): value.detach().clone() if isinstance(value, torch.Tensor) else value
+        for key, owner in _owners(optimizer).items()
+        for name, value in owner.items()
         if isinstance(name, str)
         and isinstance(value, int | float | torch.Tensor)
         and not isinstance(value, bool)
@@ -49,19 +50,19 @@ def read(optimizer: Optimizer) -> Counters:
     }
 
 
-def changed(optimizer: Optimizer, before: Counters) -> Counters:
+def changed(optimizer: Optimizer, before: Values) -> Values:
     now = read(optimizer)
-    return {place: value for place, value in now.items() if not _same(value, before.get(place))}
+    return {location: value for location, value in now.items() if not _same(value, before.get(location))}
 
 
-def write(optimizer: Optimizer, counters: Counters) -> None:
-    holders = _holders(optimizer)
-    for place, value in counters.items():
-        if place.holder in holders:  # a worker may have added a group
-            holders[place.holder][place.name] = value
+def write(optimizer: Optimizer, values: Values) -> None:
+    owners = _owners(optimizer)
+    for location, value in values.items():
+        if location.owner in owners:  # a worker may have added a group
+            owners[location.owner][location.name] = value
 
 
-def _holders(optimizer: Optimizer) -> dict[int | str, dict[Any, Any]]:
+def _owners(optimizer: Optimizer) -> dict[int | str, dict[Any, Any]]:
     return dict(
         [("optimizer", vars(optimizer)), ("state", optimizer.state), *enumerate(optimizer.param_groups)]
     )

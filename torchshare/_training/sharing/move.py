@@ -33,7 +33,7 @@ def share(obj: T) -> T:
 
 
 def share_contents(contents: Contents) -> set[str]:
-    """Return the names of the optimizer state that a warning said is private."""
+    """Share all of `contents`. Return the names of the optimizer state that a warning has called private."""
     named = contents.tensors
     for optimizer in contents.optimizers:
         optimizer_state.refuse_unfit(optimizer)
@@ -51,11 +51,11 @@ def share_contents(contents: Contents) -> set[str]:
         state += optimizer_state.tensors(optimizer)
     tensors = list({id(tensor): tensor for tensor in (*named.values(), *stepped, *state)}.values())
     _move(tensors, contents.modules)
-    keep_shared(tensors, contents.optimizers)
+    prepare_steps(tensors, contents.optimizers)
     return private
 
 
-def keep_shared(tensors: Iterable[torch.Tensor], optimizers: Iterable[Optimizer]) -> None:
+def prepare_steps(tensors: Iterable[torch.Tensor], optimizers: Iterable[Optimizer]) -> None:
     """Set up what this process needs to step shared tensors correctly."""
     for tensor in tensors:
         if tensor.layout != torch.strided and tensor.requires_grad:

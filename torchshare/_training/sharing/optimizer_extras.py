@@ -13,25 +13,26 @@ class Extras(NamedTuple):
 
 
 def extras_of(optimizer: Optimizer) -> Extras:
-    # The wrapper holds a weak reference, so it cannot be sent.
+    # A scheduler wraps the optimizer's step. That wrapper holds a weak reference, so it cannot be sent.
     scheduled = hasattr(vars(optimizer).get("step"), "_wrapped_by_lr_sched")
     if type(optimizer).__getstate__ is not Optimizer.__getstate__:
-        return Extras({}, scheduled)  # its class says what travels
+        return Extras({}, scheduled)  # the class's own __getstate__ decides what is sent
     skipped = {*optimizer.__getstate__(), *(["step"] if scheduled else [])}
     return Extras({name: value for name, value in vars(optimizer).items() if name not in skipped}, scheduled)
 
 
 def restore(optimizer: Optimizer, extras: Extras) -> None:
     vars(optimizer).update(extras.attributes)
-    for group in optimizer.param_groups:  # sending has shared a tensor rate, which each scheduler would decay
-        group.update({name: value.clone() for name, value in group.items() if _is_setting(value)})
+    # Sending has shared any learning rate that is a tensor, and every worker's scheduler would decay it.
+    for group in optimizer.param_groups:
+        group.update({name: value.clone() for name, value in group.items() if is_scalar_tensor(value)})
     hooks = [*optimizer._optimizer_step_pre_hooks, *optimizer._optimizer_step_post_hooks]
     RemovableHandle.next_id = max([RemovableHandle.next_id, *(key + 1 for key in hooks)])
     if extras.scheduled and "step" not in vars(optimizer):
         _tell_scheduler_of_steps(optimizer)
 
 
-def _is_setting(value: Any) -> bool:
+def is_scalar_tensor(value: Any) -> bool:
     return isinstance(value, Tensor) and value.numel() == 1 and not value.requires_grad
 
 

@@ -61,7 +61,7 @@ def describe_private(optimizer: Optimizer, names: Collection[str]) -> str:
 
 
 def covers(private: Collection[str], name: str) -> bool:
-    """Whether a result of `make` includes `name`."""
+    """Whether `private`, which `make` has returned, includes `name`."""
     return name in private or _EVERYTHING in private
 
 

@@ -1,9 +1,4 @@
-"""The life of a worker's process.
-
-Unless it is forked, it first sends the parent `Ready`, and gets its job in reply. It sends `Started`, any
-number of `Report`s, and then `Finished` or `Failed`. After `Finished` it waits for the parent to close the
-channel, since some tensors can be received only from a live sender.
-"""
+"""The life of a worker's process. protocol.py describes what it tells the parent."""
 
 import contextlib
 import inspect
@@ -13,135 +8,109 @@ import sys
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
-from typing import Any, NamedTuple
-
-import torch
-from torch.optim import Optimizer
 
 from ..._channels.connections import read_to_load
-from ..._reducers import cuda
 from ..._reducers.by_value import ByValue
+from ...cuda._results import make_sends_outlive_this_process
 from ..sharing import optimizer_extras, reach
-from ..sharing.audit import Audit, Findings
-from ..sharing.contents import contents_of
-from ..sharing.move import keep_shared
+from ..sharing.audit import WorkerAudit
+from ..sharing.contents import Contents, contents_of
+from ..sharing.move import prepare_steps
 from . import lifeline
-from .environment import Settings, limit_threads, seed_generators
-from .progress import Report
+from .environment import limit_threads, seed_generators
+from .protocol import Failed, Finished, Job, Links, Started, Training, WantsJob
+from .reports import Reporter
+from .schedule import WorkerSchedule
 from .worker import Worker
 
 
-class Job(NamedTuple):
-    """The data comes before the functions, so that it is shared even if it is also a global of theirs."""
-
-    model: Any
-    optimizer: Optimizer | None
-    optimizers: list[tuple[Optimizer, optimizer_extras.Extras]]  # that one, and any other that is shared
-    args: tuple[Any, ...]
-    script_names: dict[str, Any]
-    fn: Callable[..., Any]
-    initializer: Callable[..., Any] | None
-    workers: int
-    threads: int
-    seed: int
-    host: int
-    settings: Settings
+def receive_job(connection: Connection) -> Job:
+    connection.send(WantsJob())
+    return pickle.loads(read_to_load(connection))
 
 
-class Ready(NamedTuple):
-    pass
-
-
-class Started(NamedTuple):
-    pass
-
-
-class Finished(NamedTuple):
-    result: Any
-    findings: Findings
-
-
-class Failed(NamedTuple):
-    what: str  # completes "worker 1 ..."
-    traceback: str
-
-
-def receive_job(channel: Connection) -> Job:
-    channel.send(Ready())
-    return pickle.loads(read_to_load(channel))
-
-
-def main(rank: int, job: Job, channel: Connection, line: Connection) -> None:
-    lifeline.hold(line)
-    lifeline.keep_from_forks(channel)
-    # Ctrl-C reaches the parent too, which stops every worker. SIG_IGN would pass on to programs run here.
+def main(rank: int, job: Job, links: Links) -> None:
+    connection = links.connection
+    lifeline.tie_to(links.lifeline)
+    lifeline.keep_from_forks(connection)
+    # Ctrl-C reaches the parent too, which stops every worker, so the worker ignores it. It does so with a
+    # handler, because programs that the worker starts would inherit SIG_IGN.
     signal.signal(signal.SIGINT, lambda *_: None)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    channel.send(Started())
+    connection.send(Started())
     what = "raised"
     try:
-        finished = _work(rank, job, channel)
+        finished = _work(rank, job, links)
         what = "returned a result that cannot be sent to the parent. Sending it raised"
-        _send_result(finished, channel)
+        _send_result(finished, connection)
     except BaseException as error:
         _flush_output()
         summary = "".join(traceback.format_exception_only(error)).strip()
-        channel.send(Failed(f"{what} {summary}", traceback.format_exc()))
+        connection.send(Failed(f"{what} {summary}", traceback.format_exc()))
     _flush_output()
     with contextlib.suppress(EOFError, OSError):
-        channel.recv_bytes()
+        connection.recv_bytes()
 
 
-def _work(rank: int, job: Job, channel: Connection) -> Finished:
-    def send(report: Report) -> None:
-        if not channel.closed:  # as it is in a process that the worker has forked
-            channel.send(report)
-
-    job.settings.adopt()
+def _work(rank: int, job: Job, links: Links) -> Finished:
+    job.environment.adopt()
     limit_threads(job.threads)
-    _prepare_model(job)
+    contents = _prepare_model(job)
     reach.bind(job.script_names)
-    audit = Audit(job.model, [optimizer for optimizer, _ in job.optimizers], job.fn, job.args)
-    worker = Worker(rank, job.workers, job.model, job.optimizer, send)
+    schedules = [
+        WorkerSchedule(*own, memory) for own, memory in zip(job.schedules, links.schedules, strict=True)
+    ]
+    for schedule in schedules:
+        schedule.attach(rank)
+    followed = [part for schedule in schedules for part in schedule.parts]
+    audit = WorkerAudit(job.model, contents, reach.Reach(job.fn, job.args, contents), followed)
+    reporter = Reporter(links, contents.wait_for_gpus)
+    worker = Worker(rank, job.workers, job.model, job.optimizer, reporter, links.flags)
     seed_generators(job.seed, job.host, rank)
     if job.initializer is not None:
-        _initialize(job.initializer, worker)
-    result = job.fn(worker, *job.args)
-    worker._flush()
-    for device in {tensor.device for tensor in contents_of(job.model, "model").tensors.values()}:
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)  # its last step may still be queued
-    return Finished(result, audit.finish(with_values=rank == 0))
-
-
-def _send_result(finished: Finished, channel: Connection) -> None:
-    cuda.make_sends_outlive_this_process()
+        job.initializer(*([] if accepts(job.initializer) else [worker]))
+    links.connection.send(Training())
     try:
-        channel.send(finished)
+        result = job.fn(worker, *job.args)
+    finally:
+        reporter.close()
+    for schedule in schedules:
+        schedule.refuse_own_steps()
+    findings = audit.finish(with_values=rank == 0)
+    contents.wait_for_gpus()
+    return Finished(result, findings)
+
+
+def _send_result(finished: Finished, connection: Connection) -> None:
+    make_sends_outlive_this_process()
+    try:
+        connection.send(finished)
     except pickle.PicklingError as error:
         if "__main__" not in str(error):
             raise
-        channel.send(ByValue(finished))  # it holds something of the parent's __main__ that came by value
+        # The result holds a function or class of the parent's __main__, which has no name in this process.
+        connection.send(ByValue(finished))
 
 
-def _prepare_model(job: Job) -> None:
-    tensors = contents_of(job.model, "model").tensors.values()
-    for tensor in tensors:
+def _prepare_model(job: Job) -> Contents:
+    contents = contents_of(job.model, "model")._replace(optimizers=[each for each, _ in job.optimizers])
+    for tensor in contents.tensors.values():
         tensor.grad = None
     for optimizer, extras in job.optimizers:
         optimizer_extras.restore(optimizer, extras)
-    keep_shared(tensors, [optimizer for optimizer, _ in job.optimizers])
+    prepare_steps(contents.tensors.values(), contents.optimizers)
+    return contents
 
 
-def _initialize(initializer: Callable[..., Any], worker: Worker) -> None:
+def accepts(function: Callable[..., object], *arguments: object) -> bool:
+    """Whether `function` can be called with `arguments`, as far as its signature tells."""
     try:
-        inspect.signature(initializer).bind()
-        wants_worker = False
+        inspect.signature(function).bind(*arguments)
     except TypeError:
-        wants_worker = True
+        return False
     except ValueError:  # a builtin with no signature
-        wants_worker = False
-    initializer(*([worker] if wants_worker else []))
+        pass
+    return True
 
 
 def _flush_output() -> None:

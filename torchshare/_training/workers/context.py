@@ -43,7 +43,8 @@ def context_for(start_method: str | None) -> BaseContext:
 def _preload() -> None:
     from multiprocessing import forkserver
 
-    # Not the default, __main__: a script that asks for CUDA at its top level would start it in the server.
+    # The server must not preload __main__, as it does by default: a script that uses CUDA at its top level
+    # would start CUDA in the server, and no child of the server could then use it.
     chosen = getattr(forkserver._forkserver, "_preload_modules", [])
     chosen = [] if chosen == ["__main__"] else chosen
     forkserver.set_forkserver_preload(list(dict.fromkeys([*chosen, *_PRELOAD])))
@@ -77,9 +78,10 @@ def _is_harmless(thread: threading.Thread) -> bool:
 
 
 def _has_native_threads() -> bool:
-    """Autograd's device threads, torch's inter-op pool, gloo, gRPC and their like name their threads.
+    """Whether native code runs a thread that makes a fork unsafe, judged by the threads' names.
 
-    The threads of OpenMP and OpenBLAS, which a fork leaves in order, keep the name of the process.
+    Autograd, torch's inter-op pool, gloo and gRPC name their threads. The threads of OpenMP and OpenBLAS,
+    which do a forked child no harm, keep the name of the process.
     """
     known = {str(thread.native_id) for thread in threading.enumerate()}
     try:

@@ -1,27 +1,29 @@
-"""The parent's side of the workers: starts them, listens to them and stops them."""
+"""The parent's side of the workers: starts them, listens to them, pauses them and ends them."""
 
 import contextlib
 import multiprocessing
 import signal
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
-import torch
-
 from ... import _diagnose, _message
-from ..._layouts import values_of
 from ..._reducers import Reduced
 from ..._reducers.by_value import ByValue
-from ...cuda import _ipc
-from ...errors import WorkerError
-from ..sharing.contents import contents_of
-from . import child, lifeline
-from .progress import REFRESH_S, Bar, Report
+from ...errors import TorchShareError, WorkerError
+from . import child, lifeline, protocol
+from .memory import SharedIntegers, SharedValue
+from .progress import REFRESH_S, Bar
+from .reports import Totals
+from .schedule import ScheduleMemory
 
 _GRACE_S = 2  # between SIGTERM and SIGKILL
 _EXIT_POLL_S = 0.002
+# How long a pause waits by default for a worker's first report, and for a later one.
+_FIRST_REPORT_S = 15
+_NEXT_REPORT_S = 300
 _START_FAILURE = (
     ". It had not begun its work: see what it printed. Under spawn and forkserver each worker imports "
     "the main script, so keep that in a file, and call hogwild() under `if __name__ == '__main__':`"
@@ -33,174 +35,267 @@ class WorkersTimedOut(WorkerError, TimeoutError):
 
 
 @dataclass
-class _Member:
+class _Child:
+    """What the parent knows of one worker."""
+
     rank: int
-    channel: Connection
-    line: Connection
-    parcel: "_Parcel | None" = None
+    connection: Connection
+    lifeline: Connection
+    tally: SharedValue | None
     process: Any = None
+    pickled_job: bytes | None = None  # until the worker has asked for it
     started: bool = False
-    finished: child.Finished | None = None
+    training: bool = False
+    has_reported: bool = False
+    paused: bool = False
+    finished: protocol.Finished | None = None
 
     @property
     def running(self) -> bool:
-        # Not by its sentinel, which a worker's own children keep open.
+        # The process's sentinel would not tell, since the worker's own children keep it open.
         return self.process is not None and self.process.is_alive()
 
 
-class _Parcel:
-    """A job that is pickled with a worker's start-up data, where locks may go, but sent on its channel.
+class _JobOnRequest:
+    """Stands for the job among the arguments of a worker that is not forked, and arrives as the job.
 
-    Under spawn, writing large start-up data to a child that has died blocks for ever.
+    The job is pickled along with those arguments, because multiprocessing pickles locks and queues only
+    then. But its bytes go over the worker's connection, because under spawn, writing large arguments to a
+    child that has died blocks for ever.
     """
 
-    def __init__(self, job: child.Job, channel: Connection) -> None:
-        self.job, self.channel = job, channel
+    def __init__(self, job: protocol.Job, worker: _Child, far_end: Connection) -> None:
+        self.job, self.worker, self.far_end = job, worker, far_end
 
     def __reduce__(self) -> Reduced:
         try:
-            _, (self.data,) = ByValue(self.job).__reduce__()
+            _, (self.worker.pickled_job,) = ByValue(self.job).__reduce__()
         except Exception as error:
             _diagnose.add_path(error, ByValue(self.job), _message.current(), root="hogwild()")
             raise
-        return child.receive_job, (self.channel,)
+        return child.receive_job, (self.far_end,)
 
 
 class Crew:
-    """Leaving the `with` block, in any way, leaves no worker."""
+    """The workers of one `hogwild` call. Leaving the `with` block, in any way, leaves none running."""
 
-    def __init__(self, bar: Bar, timeout: float | None) -> None:
-        self._bar = bar
-        self._timeout = timeout
+    def __init__(
+        self,
+        context: Any,
+        job: protocol.Job,
+        schedules: list[ScheduleMemory],
+        bar: Bar,
+        timeout: float | None,
+        monitored: bool,
+    ) -> None:
+        self.bar = bar
+        self.totals = Totals()
+        self.done = False  # every worker's process has ended, and has left a result
+        self._context = context
+        self._job = job
+        self._schedules = schedules
+        self._timeout = None if timeout is None else float(timeout)
+        self._wants_reports = monitored or bar.visible
+        self._flags = SharedIntegers.create(len(protocol.FLAGS))
         self._began = time.monotonic()
-        self._members: list[_Member] = []
-        self.done = False
+        self._children: list[_Child] = []
+        self._failure: WorkerError | None = None
 
     def __enter__(self) -> "Crew":
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.stop()
-        self._bar.close()
+        self.terminate()
+        self.collect_reports()
+        self.bar.draw(self.totals, end="\n")
 
     @property
-    def outcomes(self) -> list[child.Finished]:
-        return [member.finished for member in self._members if member.finished is not None]
+    def elapsed(self) -> float:
+        return time.monotonic() - self._began
 
-    def start(self, context: Any, job: child.Job) -> None:
-        for rank in range(job.workers):
-            channel, far_channel = multiprocessing.Pipe()
-            far_line, line = multiprocessing.Pipe(duplex=False)
-            lifeline.keep_from_forks(channel, line)
-            member = _Member(rank, channel, line)
-            self._members.append(member)
-            member.parcel = None if context.get_start_method() == "fork" else _Parcel(job, far_channel)
-            # Not a daemon, since those may have no children, such as a DataLoader's.
-            member.process = context.Process(
-                target=child.main,
-                args=(rank, member.parcel or job, far_channel, far_line),
-                name=f"worker {rank}",
-                daemon=False,
-            )
-            with far_channel, far_line:
-                try:
-                    member.process.start()
-                except BrokenPipeError as error:
-                    raise WorkerError(f"worker {rank} ended{_START_FAILURE}.") from error
+    @property
+    def training(self) -> bool:
+        """Whether every worker has reached the training function, and at least one is still in it."""
+        return all(each.training for each in self._children) and len(self.finished) < len(self._children)
+
+    @property
+    def finished(self) -> list[protocol.Finished]:
+        return [each.finished for each in self._children if each.finished is not None]
+
+    @property
+    def stopping(self) -> bool:
+        return bool(self._flags.values[protocol.STOP])
+
+    def start(self) -> None:
+        for rank in range(self._job.workers):
+            self._start_worker(rank)
             self._check_time()
 
     def poll(self, seconds: float = REFRESH_S) -> None:
         """Deal with what happens in at most `seconds`. Raises WorkerError if a worker has failed."""
-        listening = [member.channel for member in self._members if not member.channel.closed]
-        if listening:
+        self._listen(seconds)
+        if self.bar.due:
+            self.collect_reports()
+            self.bar.draw(self.totals)
+
+    def collect_reports(self) -> None:
+        for each in self._children:
+            if each.tally is not None and self.totals.collect(each.tally):
+                each.has_reported = True
+
+    def request_stop(self) -> None:
+        self._flags.values[protocol.STOP] = 1
+
+    def pause(self, timeout: float | None) -> None:
+        """Return once each worker waits in report() or has ended. Call `resume` even if this raises."""
+        self._flags.values[protocol.PAUSE] = 1
+        began = time.monotonic()
+        while awaited := [each for each in self._children if not each.paused and each.finished is None]:
+            for each in awaited:
+                limit = timeout or (_NEXT_REPORT_S if each.has_reported else _FIRST_REPORT_S)
+                if time.monotonic() - began > limit:
+                    raise TorchShareError(_describe_missing_report(each, limit))
+            self._listen(REFRESH_S)
+            self.collect_reports()
+
+    def resume(self) -> None:
+        self._flags.values[protocol.PAUSE] = 0
+        for each in self._children:
+            if each.paused:
+                each.paused = False
+                _reply(each, b"")
+
+    def terminate(self) -> None:
+        try:
+            running = [each for each in self._children if each.running]
+            for each in running:
+                each.process.terminate()
+            deadline = time.monotonic() + _GRACE_S
+            while any(each.running for each in running) and time.monotonic() < deadline:
+                time.sleep(_EXIT_POLL_S)
+        finally:
+            for each in self._children:
+                each.lifeline.close()
+                each.connection.close()
+                if each.running:
+                    each.process.kill()
+            for each in self._children:
+                if each.process is not None and each.process.pid is not None:
+                    each.process.join()
+                    each.process.close()
+                each.process = None
+
+    def _start_worker(self, rank: int) -> None:
+        connection, far_end = multiprocessing.Pipe()
+        far_line, line = multiprocessing.Pipe(duplex=False)
+        lifeline.keep_from_forks(connection, line)
+        worker = _Child(rank, connection, line, SharedValue.create() if self._wants_reports else None)
+        self._children.append(worker)
+        forked = self._context.get_start_method() == "fork"
+        job = self._job if forked else _JobOnRequest(self._job, worker, far_end)
+        links = protocol.Links(far_end, far_line, self._flags, worker.tally, self._schedules)
+        # A worker is no daemon, because a daemon may not have children, such as a DataLoader's workers.
+        worker.process = self._context.Process(
+            target=child.main, args=(rank, job, links), name=f"worker {rank}", daemon=False
+        )
+        with far_end, far_line:
+            try:
+                worker.process.start()
+            except BrokenPipeError as error:
+                raise WorkerError(f"worker {rank} ended{_START_FAILURE}.") from error
+
+    def _listen(self, seconds: float) -> None:
+        # A failure that was first raised in run.paused() ends the run even if the monitor has caught it.
+        if self._failure is not None:
+            raise self._failure
+        try:
+            ended = [each for each in self._children if not each.running]
+            for each in self._senders(seconds):
+                self._receive(each)
+            for each in ended:
+                if each.finished is None:
+                    raise WorkerError(_describe_death(each))
+            self.done = len(ended) == len(self._children)
+            if not self.done:
+                self._check_time()
+        except WorkerError as error:
+            self._failure = error
+            raise
+
+    def _senders(self, seconds: float) -> Iterator[_Child]:
+        """Wait at most `seconds` for a message. Then yield a worker for each message that has arrived."""
+        if listening := [each.connection for each in self._children if not each.connection.closed]:
             wait(listening, min(seconds, REFRESH_S))
         else:
             time.sleep(min(seconds, _EXIT_POLL_S))
-        ended = [member for member in self._members if not member.running]
-        for member in self._members:
-            while not member.channel.closed and member.channel.poll():
-                self._receive(member)
-        for member in ended:
-            if member.finished is None:
-                raise WorkerError(_describe_death(member))
-        self._bar.refresh()
-        self.done = len(ended) == len(self._members)
-        if not self.done:
-            self._check_time()
+        for each in self._children:
+            while not each.connection.closed and each.connection.poll():
+                yield each
 
-    def stop(self) -> None:
+    def _receive(self, worker: _Child) -> None:
         try:
-            running = [member for member in self._members if member.running]
-            for member in running:
-                member.process.terminate()
-            deadline = time.monotonic() + _GRACE_S
-            while any(member.running for member in running) and time.monotonic() < deadline:
-                time.sleep(_EXIT_POLL_S)
-        finally:
-            for member in self._members:
-                member.line.close()
-                member.channel.close()
-                if member.running:
-                    member.process.kill()
-            for member in self._members:
-                if member.process is not None and member.process.pid is not None:
-                    member.process.join()
-                    member.process.close()
-                member.process = None
-
-    def _receive(self, member: _Member) -> None:
-        try:
-            message = member.channel.recv()
+            message = worker.connection.recv()
         except Exception as error:
-            member.channel.close()
+            worker.connection.close()
             if _is_hang_up(error):
-                return  # its exit code will say why
+                return  # the worker has died, and its exit code will say why
             raise WorkerError(
-                f"worker {member.rank} returned a result that cannot be loaded here: {error!r}"
+                f"worker {worker.rank} returned a result that cannot be loaded here: {error!r}"
             ) from error
-        if isinstance(message, Report):
-            self._bar.add(message)
-        elif isinstance(message, child.Ready) and member.parcel is not None:
-            with contextlib.suppress(ConnectionError):  # its exit code will say why
-                member.channel.send_bytes(member.parcel.data)
-            member.parcel = None
-        elif isinstance(message, child.Started):
-            member.started = True
-        elif isinstance(message, child.Failed):
-            raise WorkerError(f"worker {member.rank} {message.what}\n\n{message.traceback}")
+        if isinstance(message, protocol.WantsJob):
+            _reply(worker, worker.pickled_job or b"")
+            worker.pickled_job = None
+        elif isinstance(message, protocol.Started):
+            worker.started = True
+        elif isinstance(message, protocol.Training):
+            worker.training = True
+        elif isinstance(message, protocol.Paused):
+            worker.paused = True
+            if not self._flags.values[protocol.PAUSE]:  # the pause was given up before this message came
+                self.resume()
+        elif isinstance(message, protocol.Failed):
+            raise WorkerError(f"worker {worker.rank} {message.what}\n\n{message.traceback}")
         else:
-            member.finished = _outlive_sender(message)
-            member.channel.close()
+            worker.finished = message
+            worker.connection.close()
 
     def _check_time(self) -> None:
-        if self._timeout is not None and time.monotonic() - self._began > self._timeout:
-            late = ", ".join(f"worker {member.rank}" for member in self._members if member.running)
-            raise WorkersTimedOut(
-                f"hogwild() timed out: {late or 'a worker'} had not ended within timeout={self._timeout:g} "
-                "seconds. The model keeps what was learnt."
-            )
+        if self._timeout is not None and self.elapsed > self._timeout:
+            late = ", ".join(f"worker {each.rank}" for each in self._children if each.running)
+            if late:
+                raise WorkersTimedOut(
+                    f"hogwild() timed out: {late} had not ended within timeout={self._timeout:g} seconds. "
+                    "The model keeps what was learnt."
+                )
+
+
+def _reply(worker: _Child, data: bytes) -> None:
+    with contextlib.suppress(OSError):  # the worker has died, and its exit code will say why
+        worker.connection.send_bytes(data)
+
+
+def _describe_missing_report(worker: _Child, seconds: float) -> str:
+    what = (
+        "has not called worker.report() again" if worker.has_reported else "has never called worker.report()"
+    )
+    return (
+        f"run.paused() has waited {seconds:g} seconds, and worker {worker.rank} {what}. A worker can pause "
+        "only there: add worker.report() after each optimizer.step(), and to any other long loop. If the "
+        "worker only needs more time, as for loading its data, use run.paused(timeout=seconds)."
+    )
 
 
 def _is_hang_up(error: Exception) -> bool:
     return isinstance(error, EOFError | ConnectionResetError) or "end of file during message" in str(error)
 
 
-def _outlive_sender(finished: child.Finished) -> child.Finished:
-    """GPU memory that could not leave a worker's own allocator ends with the worker."""
-    for tensor in contents_of(finished, "result").tensors.values() if torch.cuda.is_initialized() else ():
-        if tensor.is_cuda and _ipc.carries(values_of(tensor).untyped_storage()):
-            tensor.data = tensor.data.clone()
-            torch.cuda.synchronize(tensor.device)
-    return finished
-
-
-def _describe_death(member: _Member) -> str:
-    code = member.process.exitcode
+def _describe_death(worker: _Child) -> str:
+    code = worker.process.exitcode
     if code >= 0:
-        how = f"exited with code {code} and no result" + ("" if member.started else _START_FAILURE)
+        how = f"exited with code {code} and no result" + ("" if worker.started else _START_FAILURE)
     elif -code == signal.SIGKILL:
         how = "was killed by SIGKILL, which is often the kernel's answer to a lack of memory"
     else:
         names = {known.value: known.name for known in signal.Signals}
         how = f"was killed by {names.get(-code, f'signal {-code}')}"
-    return f"worker {member.rank} {how}."
+    return f"worker {worker.rank} {how}."

@@ -16,8 +16,8 @@ _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS
 _SWITCHES = ("cudnn.enabled", "cudnn.benchmark", "cudnn.deterministic", "cudnn.allow_tf32", "mkldnn.enabled")
 
 
-class Settings(NamedTuple):
-    """What a forked child inherits, and one that comes from an older fork server does not."""
+class Environment(NamedTuple):
+    """The parent's process-wide state. A forked child inherits it, but a fork server's may be outdated."""
 
     environment: dict[str, str]
     affinity: set[int] | None
@@ -28,10 +28,10 @@ class Settings(NamedTuple):
     deterministic_warn_only: bool
     anomaly_detection: bool
     switches: dict[str, Any]
-    gpu: int  # the current one
+    gpu: int  # the index of the current CUDA device
 
     @classmethod
-    def of_this_process(cls, on_gpu: bool) -> "Settings":
+    def of_this_process(cls, on_gpu: bool) -> "Environment":
         return cls(
             environment=dict(os.environ),
             affinity=os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None,
@@ -66,7 +66,8 @@ class Settings(NamedTuple):
         _set_switches(self.switches)
         if self.gpu != 0:
             torch.cuda.set_device(self.gpu)
-        # A forked worker's parent may have a fork server, which only that parent can wait for.
+        # A forked worker inherits the pid of its parent's fork server, but cannot wait for that process.
+        # Forgetting the pid makes the worker start a server of its own when it needs one.
         if server := sys.modules.get("multiprocessing.forkserver"):
             server._forkserver._forkserver_pid = None
 
@@ -97,7 +98,8 @@ def limit_threads(threads: int) -> None:
         import threadpoolctl
     except ImportError:
         return
-    threadpoolctl.threadpool_limits(threads, user_api="blas")  # NumPy's read the variables when it was loaded
+    # NumPy's BLAS read the variables when it was loaded, so setting them now does not limit it.
+    threadpoolctl.threadpool_limits(threads, user_api="blas")
 
 
 def seed_generators(seed: int, host: int, rank: int) -> None:

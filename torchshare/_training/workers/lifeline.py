@@ -16,7 +16,7 @@ from multiprocessing.connection import Connection
 from ..._system import forks
 
 _unforkable: weakref.WeakSet[Connection] = weakref.WeakSet()
-_held: list[Connection] = []
+_lines: list[Connection] = []
 
 
 def keep_from_forks(*ends: Connection) -> None:
@@ -24,9 +24,9 @@ def keep_from_forks(*ends: Connection) -> None:
     _unforkable.update(ends)
 
 
-def hold(line: Connection) -> None:
+def tie_to(line: Connection) -> None:
     """Tie this process, and those that it forks from now on, to the reading end of a lifeline."""
-    _held.append(line)
+    _lines.append(line)
     if sys.platform == "linux":
         _arm(line.fileno())
     else:
@@ -34,6 +34,7 @@ def hold(line: Connection) -> None:
 
 
 def _arm(descriptor: int) -> None:
+    """Have the kernel send this process SIGKILL when the other end of the pipe closes."""
     import fcntl
 
     fcntl.fcntl(descriptor, fcntl.F_SETOWN, os.getpid())
@@ -54,7 +55,7 @@ def _after_fork_in_child() -> None:
     for end in list(_unforkable):
         end.close()
     _unforkable.clear()
-    for line in _held:
+    for line in _lines:
         # The signal goes to one process for each opening of the pipe, so the child opens it anew.
         with contextlib.suppress(OSError):
             _arm(os.open(f"/proc/self/fd/{line.fileno()}", os.O_RDONLY | os.O_NONBLOCK))

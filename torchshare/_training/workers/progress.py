@@ -5,16 +5,12 @@ import os
 import sys
 import time
 from datetime import timedelta
-from typing import NamedTuple
+
+from .reports import Totals
 
 REFRESH_S = 0.1
 _BAR_WIDTH = 20
 _DEFAULT_COLUMNS = 80
-
-
-class Report(NamedTuple):
-    done: float  # since this worker's last report
-    metrics: dict[str, str]
 
 
 class Bar:
@@ -22,22 +18,25 @@ class Bar:
         self.stream = sys.stderr
         self.visible = progress is not False and self._on_terminal()
         self.total = None if isinstance(progress, bool) else progress
-        self.done: float = 0
-        self.metrics: dict[str, str] = {}
         self.started = time.monotonic()
-        self.due = 0.0
+        self._next_draw = 0.0
+        self._on_screen = False
 
-    def add(self, report: Report) -> None:
-        self.done += report.done
-        self.metrics.update(report.metrics)
+    @property
+    def due(self) -> bool:
+        return self.visible and time.monotonic() >= self._next_draw
 
-    def refresh(self) -> None:
-        if time.monotonic() >= self.due:
-            self.due = time.monotonic() + REFRESH_S
-            self._draw("")
+    def draw(self, totals: Totals, end: str = "") -> None:
+        self._next_draw = time.monotonic() + REFRESH_S
+        if self.visible and (totals.count or totals.latest):
+            self._write(f"\r{self._line(totals)[: self._columns() - 1]}\x1b[K{end}")
+            self._on_screen = not end
 
-    def close(self) -> None:
-        self._draw("\n")
+    def hide(self) -> None:
+        """Clear the bar's line, so that what is printed next has a line of its own."""
+        if self._on_screen:
+            self._write("\r\x1b[K")
+            self._on_screen = False
 
     def _on_terminal(self) -> bool:
         try:
@@ -45,13 +44,10 @@ class Bar:
         except (AttributeError, ValueError):
             return False
 
-    def _draw(self, end: str) -> None:
-        if self.visible and (self.done or self.metrics):
-            with contextlib.suppress(
-                OSError, ValueError
-            ):  # a terminal that has gone must not end the training
-                self.stream.write(f"\r{self._line()[: self._columns() - 1]}\x1b[K{end}")
-                self.stream.flush()
+    def _write(self, text: str) -> None:
+        with contextlib.suppress(OSError, ValueError):  # a terminal that has gone must not end the training
+            self.stream.write(text)
+            self.stream.flush()
 
     def _columns(self) -> int:
         try:
@@ -59,12 +55,14 @@ class Bar:
         except (AttributeError, OSError, ValueError):
             return _DEFAULT_COLUMNS
 
-    def _line(self) -> str:
+    def _line(self, totals: Totals) -> str:
         seconds = max(time.monotonic() - self.started, 1e-9)
-        count = f"{self.done:,.0f}"
+        count = f"{totals.count:,.0f}"
         if self.total:
-            part = min(self.done / self.total, 1)
+            part = min(totals.count / self.total, 1)
             count = f"{part:4.0%} |{'#' * int(part * _BAR_WIDTH):<{_BAR_WIDTH}}| {count}/{self.total:,}"
-        details = [str(timedelta(seconds=int(seconds))), f"{self.done / seconds:,.1f} it/s"]
-        details += [f"{name}={text}" for name, text in self.metrics.items()]
+        details = [str(timedelta(seconds=int(seconds))), f"{totals.count / seconds:,.1f} it/s"]
+        details += [
+            f"{name}={value:{'.4g' if type(value) is float else ''}}" for name, value in totals.latest.items()
+        ]
         return f"{count} [{', '.join(details)}]"

@@ -1,18 +1,17 @@
 """What the training function is given."""
 
 import itertools
-import threading
-import time
-from collections.abc import Callable, Iterator, Mapping
-from numbers import Real
+from collections.abc import Iterator, Mapping
+from numbers import Integral, Real
 from typing import Any
 
 import numpy
 import torch
-from torch.optim import Optimizer
 from torch.utils.data import IterableDataset, Subset
 
-from .progress import REFRESH_S, Report
+from .memory import SharedIntegers
+from .protocol import STOP
+from .reports import Reporter
 
 
 class Worker:
@@ -22,24 +21,26 @@ class Worker:
         rank: From 0 to `count - 1`.
         count: The number of workers on this host.
         model: The shared model.
-        optimizer: The shared optimizer, or None if `hogwild` was given none.
+        optimizer: What `hogwild` was given as `optimizer`: a shared optimizer, a list of them, or None.
     """
 
     def __init__(
-        self, rank: int, count: int, model: Any, optimizer: Optimizer | None, send: Callable[[Report], None]
+        self, rank: int, count: int, model: Any, optimizer: Any, reporter: Reporter, flags: SharedIntegers
     ) -> None:
         self.rank = rank
         self.count = count
         self.model = model
-        self.optimizer: Any = optimizer
-        self._send = send
-        self._lock = threading.Lock()
-        self._done: float = 0
-        self._metrics: dict[str, Any] = {}
-        self._due = 0.0
+        self.optimizer = optimizer
+        self._reporter = reporter
+        self._flags = flags.values
 
     def __repr__(self) -> str:
         return f"<worker {self.rank} of {self.count}>"
+
+    @property
+    def stopping(self) -> bool:
+        """Whether a monitor has called `run.stop()`. The training function should then return."""
+        return bool(self._flags[STOP])
 
     def shard(self, data: Any) -> Any:
         """Return every `count`-th item of `data`, from item `rank` on: each goes to exactly one worker.
@@ -61,30 +62,18 @@ class Worker:
         )
 
     def report(self, n: float = 1, **metrics: Any) -> None:
-        """Add `n` to the progress bar and show `metrics` beside it. It is cheap enough for every step."""
-        if not isinstance(n, int | Real):
-            raise TypeError(
-                f"report() takes a count, then metrics by name, as in report(1, loss=loss), not {n!r}."
-            )
-        with self._lock:
-            self._done += n
-            self._metrics.update(metrics)
-        if time.monotonic() >= self._due:
-            self._flush()
+        """Add `n` to the run's count, and pass `metrics` to the progress bar and the monitor.
 
-    def _flush(self) -> None:
-        # Only here are tensors read, since that waits for the GPU.
-        with self._lock:
-            self._due = time.monotonic() + REFRESH_S
-            if self._done or self._metrics:
-                self._send(Report(self._done, {name: _text(value) for name, value in self._metrics.items()}))
-            self._done, self._metrics = 0, {}
-
-
-def _text(metric: Any) -> str:
-    if isinstance(metric, torch.Tensor) and metric.numel() == 1:
-        metric = metric.item()
-    return f"{metric:.4g}" if isinstance(metric, float | numpy.floating) else " ".join(str(metric).split())
+        It is cheap enough for every step. The worker waits here while the monitor has paused the run, so
+        call it between steps.
+        """
+        if type(n) is not int:
+            if not isinstance(n, Real):
+                raise TypeError(
+                    f"report() takes a count, then metrics by name, as in report(1, loss=loss), not {n!r}."
+                )
+            n = int(n) if isinstance(n, Integral) else float(n)
+        self._reporter.report(n, metrics)
 
 
 class _IterableShard(IterableDataset[Any]):
