@@ -222,7 +222,7 @@ def test_the_monitor_can_load_a_checkpoint_into_the_running_workers():
     ("change", "text"),
     [
         (lambda model, _: model.double(), r"replaced model\.table\.weight"),
-        (lambda _, optimizer: optimizer.state.clear(), "replaced Adam's step"),
+        (lambda _, optimizer: [*optimizer.state.values()][0].pop("step"), "replaced Adam's step"),
         (lambda _, optimizer: optimizer.add_param_group({"params": [torch.ones(1)]}), "parameter group"),
         (lambda _, optimizer: optimizer.param_groups[0].update(lr=print), "'lr' to a builtin"),
     ],

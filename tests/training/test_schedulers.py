@@ -87,9 +87,9 @@ def test_one_worker_over_two_calls_and_then_the_parent_equal_a_plain_loop(name, 
 
 def take_turns(worker, turn, steps):
     for step in worker.shard(range(steps)):
-        wait_until(lambda step=step: turn == step)
+        wait_until(lambda step=step: turn.item() == step)
         run_steps(worker.model, worker.optimizer, [step])
-        turn += 1
+        turn.add_(1)
 
 
 @pytest.mark.parametrize(
@@ -187,7 +187,7 @@ def test_what_the_monitor_changes_reaches_every_worker_at_its_next_step(schedule
     used = []
     results = watched(work, model, watch, optimizer=optimizer, scheduler=scheduler, start_method=start_method)
     assert sum(total for total, _ in results) == expected[0] and [own for _, own in results] == [0, 1]
-    assert optimizer.param_groups[0]["lr"] == 0.5**5
+    assert optimizer.param_groups[0]["lr"] == 0.5 ** (len(counts) - 2)
 
 
 @START_METHODS

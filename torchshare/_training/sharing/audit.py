@@ -159,6 +159,9 @@ class ParentAudit:
         """Move state that the monitor has loaded into shared memory. Raise if it has replaced a parameter."""
         now = contents_of(self._model, "model").parameters
         lost = [path for path, tensor in now.items() if _address(tensor) != self._addresses.get(path)]
+        # A checkpoint has no state for a parameter that had never been stepped, so that is made anew.
+        for optimizer in {each for each, parameter, *_ in self._state if not each.state.get(parameter)}:
+            optimizer_state.make(optimizer)
         for optimizer, parameter, name, shared in self._state:
             value = optimizer.state.get(parameter, {}).get(name)
             if value is shared:
