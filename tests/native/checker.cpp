@@ -92,6 +92,7 @@ void Checker::check_regions() const {
   std::vector<Span> regions{{0, sizeof(Header)}, {h.file_size, UINT64_MAX}};
   for (uint32_t n = 0; n < h.chunk_count; ++n) regions.push_back({h.chunk_offsets[n], h.chunk_offsets[n] + sizeof(Chunk)});
   for (uint32_t n = 0; n < h.segment_count; ++n) {
+    if (h.segments[n].serial == 0) continue;
     regions.push_back({h.segments[n].offset, h.segments[n].offset + h.segments[n].size});
   }
   require(h.file_size <= size_ && disjoint(regions), "regions overlap, or reach beyond the file");
@@ -100,11 +101,13 @@ void Checker::check_regions() const {
 
 void Checker::check_blocks() const {
   std::vector<Span> spans;
-  for (const Index index : all({Kind::Block})) {
+  for (const Index index : all({Kind::Block, Kind::Cooling})) {
     const Record& block = record(index);
-    require(block.segment < header().segment_count, "a block has no segment");
+    require(block.segment < header().segment_count && header().segments[block.segment].serial != 0,
+            "a block has no segment");
     const Segment& segment = header().segments[block.segment];
-    require(block.offset + block.size <= segment.size && block.slack < block.size, "a block has a wrong size");
+    require(block.offset + block.size <= segment.size && (block.kind == Kind::Cooling || block.slack < block.size),
+            "a block has a wrong size");
     require(block.offset % kAlignment == 0, "a block is not aligned");
     spans.push_back({segment.offset + block.offset, segment.offset + block.offset + block.size});
   }
@@ -139,6 +142,8 @@ std::vector<Checker::Pins> Checker::count_pins() const {
   }
   for (const Index index : all({Kind::Ticket})) {
     pinned(record(index).ticket.target).tickets += 1;
+    const uint16_t stager = record(index).stager();
+    require(stager == kPosted || h.members[stager].state != State::Free, "a free slot has a staged ticket");
     if (const Index channel = record(index).ticket.channel; channel != kNone) {
       require(is(channel, Kind::Channel), "a ticket's channel is gone");
       pins[channel].unread += 1;
@@ -166,25 +171,41 @@ void Checker::check_pins() const {
   const Header& h = header();
   require(h.blocks == blocks && h.used_bytes == bytes && h.tickets == tickets, "a total is wrong");
   require(same_members(walk(h.channels, &Record::peers), all({Kind::Channel})), "the list of channels is wrong");
+
+  std::vector<Index> listed, staged = all({Kind::Ticket});
+  for (uint32_t member = 0; member < h.member_end; ++member) {
+    for (const Index index : walk(h.members[member].staged, &Record::peers)) {
+      require(record(index).stager() == member && record(index).ticket.channel == kNone, "a staged ticket is misplaced");
+      listed.push_back(index);
+    }
+  }
+  staged.erase(std::remove_if(staged.begin(), staged.end(), [&](Index t) { return record(t).stager() == kPosted; }),
+               staged.end());
+  require(same_members(listed, staged), "a staged ticket is misplaced");
 }
 
 // Blocks and free ranges cover each segment exactly once, and know their neighbours.
 void Checker::check_tiling() const {
   std::vector<std::map<uint64_t, Index>> segments(header().segment_count);
-  for (const Index index : all({Kind::Block, Kind::Warm, Kind::Cold})) {
+  for (const Index index : all({Kind::Block, Kind::Warm, Kind::Cold, Kind::Cooling})) {
     const Record& range = record(index);
     require(range.segment < segments.size() && segments[range.segment].emplace(range.offset, index).second,
             "ranges do not tile their segment");
   }
   for (size_t number = 0; number < segments.size(); ++number) {
+    if (header().segments[number].serial == 0) {
+      require(segments[number].empty(), "a retired segment has ranges");
+      continue;
+    }
     uint64_t covered = 0;
     Index before = kNone;
     for (const auto& [offset, index] : segments[number]) {
       const Record& range = record(index);
       require(offset == covered && range.size > 0, "ranges do not tile their segment");
-      require(range.neighbours.previous == before && (!before || record(before).neighbours.next == index),
+      require(range.neighbours.previous == before &&
+                  (before ? record(before).neighbours.next : header().segments[number].first) == index,
               "a range has wrong neighbours");
-      require(!before || range.kind == Kind::Block || Kind(range.kind) != record(before).kind,
+      require(!before || range.kind >= Kind::Cooling || Kind(range.kind) != record(before).kind,
               "free neighbours are not merged");
       covered += range.size;
       before = index;
@@ -215,6 +236,7 @@ void Checker::check_bins() const {
   }
   require(same_members(listed, all({Kind::Warm, Kind::Cold})), "the bins hold other than the free ranges");
   require(same_members(walk(h.warm_by_age, &Record::age), all({Kind::Warm})), "the list by age is wrong");
+  require(same_members(walk(h.cooling, &Record::peers), all({Kind::Cooling})), "the list of cooling ranges is wrong");
   uint64_t idle = 0;
   for (const Index index : all({Kind::Warm})) idle += record(index).size;
   require(h.idle_bytes == idle, "idle bytes are miscounted");
@@ -259,6 +281,9 @@ TEST(checker_finds_each_kind_of_damage) {
   expect(block.kind, Kind::Warm, "not in use");
   expect(checker.record(letter.ticket.self.index).ticket.channel, first.index(), "channel is gone");
   expect(checker.holds(1, 0), uint64_t(1) << first.index(), "free slot holds");
+  expect(checker.record(letter.ticket.self.index).stager(), uint16_t(1), "free slot has a staged");
+  expect(checker.record(letter.ticket.self.index).stager(), uint16_t(0), "staged ticket is misplaced");
+  expect(h.segments[0].serial, uint64_t(0), "has no segment");
   expect(h.member_end, 0u, "beyond the last");
   expect(h.broken, true, "broken");
   expect(block.holders, 2u, "pins are miscounted");

@@ -56,7 +56,7 @@ TEST(tickets_with_wild_references_give_no_other_data) {
   };
   int given = 0;
   for (int round = 0; round < 20'000; ++round) {
-    const Ticket ticket{heap->id() + (round % 8 == 0), pick(), pick(), 0, 0};
+    const Ticket ticket{heap->id() + (round % 8 == 0), pick(), pick(), 0, 0, 0};
     if (round % 64 == 1) heap->cancel(ticket);
     try {
       const Hold hold = heap->redeem(ticket);

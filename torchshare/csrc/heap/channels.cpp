@@ -1,26 +1,13 @@
 // Channels and the tickets that travel on them.
-#include <chrono>
-
 #include "heap.h"
-#include "procfs.h"
 
 namespace torchshare::heap {
-namespace {
-
-constexpr uint64_t kMillisecondsBetweenLooks = 1000;
-
-uint64_t milliseconds_now() {
-  using namespace std::chrono;
-  return duration_cast<milliseconds>(steady_clock::now().time_since_epoch()).count();
-}
-
-}  // namespace
 
 Index Heap::add_channel(uint64_t inode) {
   const Index index = table_.take();
   Record& channel = table_[index];
   channel.inode() = inode;
-  channel.next_look() = 0;
+  channel.last_look() = 0;
   channel.keeps_unread = false;
   channel.unread.first = kNone;
   channel.unread.last = kNone;
@@ -43,10 +30,11 @@ void Heap::keep_unread(Index channel) {
 Seat Heap::reserve_seat() {
   Lock lock(*this);
   make_ready();
-  Slot slot = claim_slot(State::Seat);
+  Birth birth = give_birth();
+  const uint32_t seat = claim_slot(State::Seat, birth.life);
   const Index channel = add_channel(0);
-  add_holder(slot.number, channel);
-  return {std::move(slot.description), name_of({channel, table_[channel].serial})};
+  add_holder(seat, channel);
+  return {std::move(birth.description), name_of({channel, table_[channel].serial})};
 }
 
 Ticket Heap::stage(Reference target) {
@@ -61,7 +49,7 @@ Ticket Heap::stage(Reference target) {
   table_[target.index].tickets += 1;
   if (table_[target.index].kind == Kind::Block) header_.tickets += 1;
   table_.push(header_.members[me_].staged, index);
-  return {id(), self, target, pid_, file_.descriptor()};
+  return {id(), self, target, pid_, file_.descriptor(), life_};
 }
 
 void Heap::post(const Ticket* tickets, size_t count, const ChannelName& name) {
@@ -118,52 +106,6 @@ void Heap::drop_ticket(Index index) {
   if (table_[target].kind == Kind::Block) header_.tickets -= 1;
   settle(target);
   if (channel != kNone) settle(channel);
-}
-
-bool Heap::orphaned(Index index) const {
-  const Record& record = table_[index];
-  return record.kind == Kind::Channel && record.holders == 0 && record.tickets == 0 && !record.keeps_unread;
-}
-
-// Takes back what dead members held, and the tickets that nobody can read any more (UNREAD).
-void Heap::sweep(bool thorough) {
-  // A dropped ticket may have been all that pinned another channel, hence the rounds.
-  for (bool dropped = true; dropped;) {
-    std::vector<Reference> orphans;
-    std::vector<int> pids;
-    {
-      Lock lock(*this);
-      reap_dead();
-      header_.grown_since_sweep = 0;
-      const uint64_t now = milliseconds_now();
-      for (Index index = header_.channels.first; index != kNone; index = table_[index].peers.next) {
-        if (orphaned(index) && (thorough || table_[index].next_look() <= now)) {
-          orphans.push_back({index, table_[index].serial});
-        }
-      }
-      if (orphans.empty()) return;
-      for (uint32_t member = 0; member < header_.member_end; ++member) {
-        const Member& entry = header_.members[member];
-        if (entry.state != State::Free && entry.pid != 0) pids.push_back(entry.pid);
-      }
-    }
-    // The table knows the ends that multiprocessing made. A program may also have duplicated one, or
-    // passed it to a subprocess: only the kernel knows that.
-    const auto still_open = open_receiving_ends(pids);
-    if (!still_open) return;
-
-    Lock lock(*this);
-    dropped = false;
-    for (const auto& [index, serial] : orphans) {
-      if (!table_.matches(index, serial) || !orphaned(index)) continue;
-      if (still_open->count(table_[index].inode())) {
-        table_[index].next_look() = milliseconds_now() + kMillisecondsBetweenLooks;
-        continue;
-      }
-      while (table_.matches(index, serial)) drop_ticket(table_[index].unread.first);  // the last one frees it
-      dropped = true;
-    }
-  }
 }
 
 }  // namespace torchshare::heap

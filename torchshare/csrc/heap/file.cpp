@@ -41,17 +41,17 @@ Descriptor open_again(int descriptor) {
   return above_standard_streams(std::move(result));
 }
 
-struct flock byte_of(uint32_t slot) {
+struct flock byte_of(uint64_t life) {
   struct flock range {};
   range.l_type = F_WRLCK;
   range.l_whence = SEEK_SET;
-  range.l_start = slot;
+  range.l_start = life;
   range.l_len = 1;
   return range;
 }
 
 bool allocate(int descriptor, int mode, uint64_t offset, uint64_t size) {
-  return TEMP_FAILURE_RETRY(fallocate(descriptor, mode | FALLOC_FL_KEEP_SIZE, offset, size)) == 0;
+  return uninterrupted([&] { return fallocate(descriptor, mode | FALLOC_FL_KEEP_SIZE, offset, size); }) == 0;
 }
 
 }  // namespace
@@ -107,7 +107,9 @@ void File::grow(uint64_t size) const {
     throw Error("the shared heap would grow to " + describe_bytes(size) + ", above the file size limit of " +
                 describe_bytes(limit) + ". Raise `ulimit -f` (RLIMIT_FSIZE), or share fewer tensors at once.");
   }
-  if (TEMP_FAILURE_RETRY(ftruncate(descriptor(), size)) != 0) fail("grow the shared heap to " + describe_bytes(size));
+  if (uninterrupted([&] { return ftruncate(descriptor(), size); }) != 0) {
+    fail("grow the shared heap to " + describe_bytes(size));
+  }
 }
 
 Mapping File::map(uint64_t offset, uint64_t size) const {
@@ -130,15 +132,8 @@ bool File::read(uint64_t offset, void* target, uint64_t size) const noexcept {
 }
 
 bool File::write(uint64_t offset, const void* source, uint64_t size) const noexcept {
-  if (offset + size > soft_limit(RLIMIT_FSIZE)) return false;
-  for (uint64_t done = 0; done < size;) {
-    if (!intact()) return false;
-    const ssize_t count =
-        TEMP_FAILURE_RETRY(pwrite(descriptor(), static_cast<const char*>(source) + done, size - done, offset + done));
-    if (count <= 0) return false;
-    done += count;
-  }
-  return true;
+  return offset + size <= soft_limit(RLIMIT_FSIZE) && intact() &&
+         uint64_t(uninterrupted([&] { return pwrite(descriptor(), source, size, offset); })) == size;
 }
 
 bool File::reserve(uint64_t offset, uint64_t size) const noexcept {
@@ -155,11 +150,9 @@ Descriptor File::reopen() const {
   return open_again(descriptor());
 }
 
-bool File::lock(const Descriptor& description, uint32_t slot) {
-  struct flock range = byte_of(slot);
-  if (fcntl(description.get(), F_OFD_SETLK, &range) == 0) return true;
-  if (errno != EAGAIN && errno != EACCES) fail("lock the shared heap (F_OFD_SETLK)");
-  return false;
+void File::lock(const Descriptor& description, uint64_t life) {
+  struct flock range = byte_of(life);
+  if (fcntl(description.get(), F_OFD_SETLK, &range) != 0) fail("lock the shared heap (F_OFD_SETLK)");
 }
 
 Mapping File::anchor(const Descriptor& description) noexcept {
@@ -169,11 +162,11 @@ Mapping File::anchor(const Descriptor& description) noexcept {
   return {address, page_size()};
 }
 
-bool File::locked(uint32_t slot) const noexcept {
-  struct flock range = byte_of(slot);
+bool File::lives(uint64_t life) const noexcept {
+  struct flock range = byte_of(life);
   // Any other file would answer "not locked", so that answer counts only if the descriptor is intact.
   return fcntl(descriptor(), F_OFD_GETLK, &range) != 0 || range.l_type != F_UNLCK || !intact() ||
-         fcntl(descriptor(), F_OFD_GETLK, &(range = byte_of(slot))) != 0 || range.l_type != F_UNLCK;
+         fcntl(descriptor(), F_OFD_GETLK, &(range = byte_of(life))) != 0 || range.l_type != F_UNLCK;
 }
 
 }  // namespace torchshare::heap

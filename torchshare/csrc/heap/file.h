@@ -20,27 +20,28 @@ class File {
 
   int descriptor() const { return descriptor_.get(); }
   bool intact() const noexcept;
+  struct stat require_intact() const;
   uint64_t resident_bytes() const noexcept;
 
   void grow(uint64_t size) const;
   Mapping map(uint64_t offset, uint64_t size) const;
   bool read(uint64_t offset, void* target, uint64_t size) const noexcept;
+  // The kernel runs only one of these three at a time on a file, so callers keep `size` to a few MiB.
   bool write(uint64_t offset, const void* source, uint64_t size) const noexcept;
   bool reserve(uint64_t offset, uint64_t size) const noexcept;
   bool punch(uint64_t offset, uint64_t size) const noexcept;
 
   // LIVENESS. A lock belongs to a description, and lasts while a descriptor or a mapping of it does.
   Descriptor reopen() const;
-  static bool lock(const Descriptor& description, uint32_t slot);
+  static void lock(const Descriptor& description, uint64_t life);
   // Keeps the description for exactly as long as this process: no child inherits the mapping.
   static Mapping anchor(const Descriptor& description) noexcept;
   // True in doubt.
-  bool locked(uint32_t slot) const noexcept;
+  bool lives(uint64_t life) const noexcept;
 
  private:
   explicit File(Descriptor descriptor);
   bool inspect(struct stat& status) const noexcept;
-  struct stat require_intact() const;
 
   Descriptor descriptor_;
   dev_t device_;

@@ -1,10 +1,8 @@
-// The lock, blocks and holds.
+// Locking, blocks and holds.
 #include "heap.h"
 
 #include <algorithm>
-#include <cerrno>
 #include <cstring>
-#include <ctime>
 
 #include "procfs.h"
 
@@ -15,30 +13,12 @@ constexpr uint64_t kLargestBlock = uint64_t(1) << 46;
 // Looking for the dead and asking for the machine's memory take system calls, so they wait for this much.
 constexpr uint64_t kGrowthPerSweep = 256 << 10, kGrowthPerSweepPerMember = 16 << 10;
 constexpr uint64_t kGrowthPerCheck = 8 << 20;
-constexpr uint64_t kSmallestProbed = 256 << 10;
+constexpr uint64_t kReleasePerProbe = 4 << 20;
 constexpr uint64_t kSmallestWritten = 64 << 10;
-constexpr int kPopulateRead = 22, kPopulateWrite = 23;  // MADV_POPULATE_*, which older headers lack
-constexpr int kSpins = 200;
-
-// Returns 0 or EOWNERDEAD with the mutex held, or else an error.
-int acquire(pthread_mutex_t& mutex) {
-  int result = pthread_mutex_trylock(&mutex);
-  for (int spin = 0; result == EBUSY && spin < kSpins; ++spin) {  // it is held for less than a sleep costs
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#endif
-    result = pthread_mutex_trylock(&mutex);
-  }
-  // A waiter that is killed as it wakes can take the wake-up with it, so no wait is for ever.
-  while (result == EBUSY || result == ETIMEDOUT) {
-    timespec deadline;
-    clock_gettime(CLOCK_REALTIME, &deadline);
-    const long nanoseconds = deadline.tv_nsec + 50'000'000;
-    deadline = {deadline.tv_sec + nanoseconds / 1'000'000'000, nanoseconds % 1'000'000'000};
-    result = pthread_mutex_timedlock(&mutex, &deadline);
-  }
-  return result;
-}
+// The kernel holds a lock on the file, or on this process's mappings, for the whole of one call.
+constexpr uint64_t kLargestFill = 1 << 20;
+constexpr uint64_t kWritersTurn = 50, kLongestWaitForCooling = 1000;  // in milliseconds
+constexpr int kPopulateRead = 22, kPopulateWrite = 23;                // MADV_POPULATE_*, which older headers lack
 
 [[noreturn]] void refuse(uint64_t length, const std::string& reason) {
   throw Error("cannot share " + describe_bytes(length) + ": " + reason);
@@ -47,20 +27,40 @@ int acquire(pthread_mutex_t& mutex) {
 }  // namespace
 
 Heap::Lock::Lock(Heap& heap, std::unique_lock<std::mutex> process) : heap_(heap), process_(std::move(process)) {
-  Header& header = heap.header_;
-  if (const int result = acquire(header.mutex); result == EOWNERDEAD) {
-    header.broken = true;
-    pthread_mutex_consistent(&header.mutex);
-  } else if (result != 0) {
-    throw Error(std::string("cannot lock the shared heap: ") + std::strerror(result) + ".");
-  }
+  if (heap.life_ == 0) heap.come_alive();
+  if (heap.mutex_.lock(heap.life_)) heap.header_.broken = true;
   try {
     heap.table_.catch_up();
-    if (header.broken) heap.rebuild();
+    heap.space_.catch_up();
+    if (heap.header_.broken) heap.rebuild();
   } catch (...) {
-    pthread_mutex_unlock(&header.mutex);
+    heap.mutex_.unlock();
     throw;
   }
+}
+
+Heap::Lock::~Lock() {
+  heap_.mutex_.unlock();
+  if (!heap_.space_.has_chores() || !process_) return;  // a fork leaves them to the next operation
+  const Debt debt = heap_.space_.take_debt();
+  std::vector<Mapping> unwanted = heap_.space_.take_unwanted();
+  process_.unlock();
+  unwanted.clear();
+  if (debt.above_limit || debt.in_any_case) heap_.pay(debt);
+}
+
+void Heap::pay(Debt debt) noexcept try {
+  for (Piece piece;;) {
+    {
+      Lock lock(*this);
+      if (piece.range != kNone) space_.end_cooling(piece.range);
+      piece = space_.begin_cooling(debt, life_);
+    }
+    if (piece.range == kNone) return;
+    if (piece.size != 0) file_.punch(piece.file_offset, piece.size);
+  }
+} catch (const std::exception&) {
+  // The memory stays idle until a later operation returns it.
 }
 
 Allocation Heap::allocate(uint64_t length) {
@@ -69,6 +69,7 @@ Allocation Heap::allocate(uint64_t length) {
     refuse(length, "the limit for one storage is " + describe_bytes(kLargestBlock) + ". Use a smaller tensor.");
   }
   const uint64_t size = Space::size_for(length);
+  sweep_if_due();
   {
     Lock lock(*this);
     make_ready();
@@ -77,29 +78,43 @@ Allocation Heap::allocate(uint64_t length) {
   }
   make_room(length);
 
-  Lock lock(*this);
-  make_ready();
-  if (!within_max_bytes(size)) {
-    refuse(length, "max_bytes is " + describe_bytes(header_.max_bytes) + ", and " + describe_bytes(header_.used_bytes) +
-                       " are in use. Drop tensors that are no longer needed, bound your queues, or raise the limit "
-                       "with torchshare.configure(max_bytes=...) or TORCHSHARE_MAX_BYTES.");
+  for (bool retired = false, merged = false;;) {
+    {
+      Lock lock(*this);
+      make_ready();
+      if (!within_max_bytes(size)) {
+        refuse(length, "max_bytes is " + describe_bytes(header_.max_bytes) + ", and " +
+                           describe_bytes(header_.used_bytes) +
+                           " are in use. Drop tensors that are no longer needed, bound your queues, or raise the "
+                           "limit with torchshare.configure(max_bytes=...) or TORCHSHARE_MAX_BYTES.");
+      }
+      const Index range = find_range(size);
+      // Empty segments that are too small go first, and leave their place in the file to the new one.
+      const bool outgrown = range == kNone && arena_for(size) == kLarge;
+      if (outgrown && !std::exchange(retired, true) && space_.owe_empty_segments()) continue;
+      try {
+        return take(range != kNone ? range : space_.grow(size), length);
+      } catch (const Error& error) {
+        if (std::exchange(merged, true)) refuse(length, error.what());
+      }
+    }
+    merge_free_ranges();
   }
+}
+
+Index Heap::find_range(uint64_t size) {
   Index range = space_.find(Kind::Warm, size);
   if (range == kNone) range = space_.find_partly_warm(size);
   if (range == kNone) range = space_.find(Kind::Cold, size);
-  if (range != kNone && !space_.try_to_map(range)) range = kNone;  // a smaller segment may still fit
-  try {
-    if (range == kNone && header_.idle_bytes >= size) {
-      try {
-        range = space_.grow(size);
-      } catch (const Error&) {
-        rebuild();  // warm and cold ranges that are too small apart may fit once they are merged
-        range = space_.find(Kind::Cold, size);
-      }
-    }
-    return take(range != kNone ? range : space_.grow(size), length);
-  } catch (const Error& error) {
-    refuse(length, error.what());
+  return range != kNone && space_.try_to_map(range) ? range : kNone;  // a new, smaller segment may still fit
+}
+
+// Warm, cooling and cold ranges that are too small apart may have room once all of them are cold.
+void Heap::merge_free_ranges() {
+  trim();
+  for (const uint64_t start = milliseconds_now(); milliseconds_now() - start < kLongestWaitForCooling; usleep(1000)) {
+    Lock lock(*this);
+    if (header_.cooling.first == kNone) return;
   }
 }
 
@@ -113,20 +128,25 @@ void Heap::make_room(uint64_t length) {
     header_.grown_since_check += size;
     over_limit = !within_max_bytes(size);
     sweep_due = header_.grown_since_sweep >= kGrowthPerSweep + header_.member_end * kGrowthPerSweepPerMember;
-    check_due = header_.grown_since_check >= kGrowthPerCheck;
+    check_due = checks_memory_ && header_.grown_since_check >= kGrowthPerCheck;
   }
   if (over_limit || sweep_due) sweep(over_limit);
   if (!check_due) return;
 
-  if (memory_room().bytes < size + kGrowthPerCheck) {
-    trim();
-    if (const Room room = memory_room(); room.bytes < size + kGrowthPerCheck) {
-      refuse(length, "the limit is the " + describe_bytes(room.bytes) + " of memory that " + room.where +
-                         " has left. Drop tensors that are no longer needed, bound your queues, or send less at once.");
-    }
+  Room room = memory_room();
+  if (room.bytes < size) {
+    merge_free_ranges();
+    room = memory_room();
   }
+  if (room.bytes < size) {
+    refuse(length, "the limit is the " + describe_bytes(room.bytes) + " of memory that " + room.where +
+                       " has left. Drop tensors that are no longer needed, bound your queues, or send less at once. "
+                       "If more memory can be had than that, turn this check off with "
+                       "torchshare.configure(check_memory=False) or TORCHSHARE_CHECK_MEMORY=0.");
+  }
+  // Where little is left, the next check comes as soon as that may be used up.
   Lock lock(*this);
-  header_.grown_since_check = 0;
+  header_.grown_since_check = less(kGrowthPerCheck, room.bytes - size);
 }
 
 bool Heap::within_max_bytes(uint64_t size) const {
@@ -145,26 +165,43 @@ Allocation Heap::take(Index range, uint64_t length) {
   header_.blocks += 1;
   const Allocation allocation{hold(range, address), space_.file_offset(range), std::min(warm, length),
                               space_.note_mapped(range, warm)};
-  if (warm < size) space_.shed();
+  if (warm < size) space_.owe(size - warm);  // max_bytes now leaves less room for idle memory
   return allocation;
 }
 
 void Heap::fill(const Allocation& allocation, const void* source) const {
   const auto& [record, address, length] = allocation.hold;
-  const uint64_t warm = allocation.warm, cold = length - warm, offset = allocation.file_offset + warm;
+  const char* bytes = static_cast<const char*>(source);
+  const uint64_t warm = allocation.warm;
   // Write faults map one page each. Read faults map many, and in shared memory those are writable too.
-  if (!allocation.mapped) madvise(address, warm, kPopulateRead);
+  for (uint64_t at = 0; !allocation.mapped && at < warm; at += kLargestFill) {
+    madvise(address + at, std::min(warm - at, kLargestFill), kPopulateRead);
+  }
+  if (bytes) std::memcpy(address, bytes, warm);
+  if (warm == length) return;
+
   // A write makes pages without zeroing or mapping them. Either way, a lack of memory is an error here
   // instead of SIGBUS later.
-  const bool written =
-      source && cold >= kSmallestWritten && file_.write(offset, static_cast<const char*>(source) + warm, cold);
-  if (cold && !written) {
+  for (uint64_t at = warm; at < length; at += kLargestFill) {
+    const uint64_t size = std::min(length - at, kLargestFill), offset = allocation.file_offset + at;
+    if (bytes && size >= kSmallestWritten && may_write(allocation) && file_.write(offset, bytes + at, size)) continue;
     const uint64_t lead = offset % page_size();
-    if (madvise(address + warm - lead, lead + cold, kPopulateWrite) != 0 && !file_.reserve(offset, cold)) {
+    if (madvise(address + at - lead, lead + size, kPopulateWrite) != 0 && !file_.reserve(offset, size)) {
       refuse(length, "the kernel has no memory left to commit. Drop tensors that are no longer needed.");
     }
+    if (bytes) std::memcpy(address + at, bytes + at, size);
   }
-  if (source) std::memcpy(address, source, written ? warm : length);
+  if (header_.writer == record.serial) header_.last_write = 0;
+}
+
+// Writes to one file wait for each other, and page faults do not. So only one block at a time is filled by
+// writes. A race here lets two write at once, which only costs time.
+bool Heap::may_write(const Allocation& allocation) const {
+  const uint64_t serial = allocation.hold.record.serial, last_write = header_.last_write, now = milliseconds_now();
+  if (header_.writer != serial && now - last_write < kWritersTurn) return false;
+  header_.writer = serial;
+  header_.last_write = now;
+  return true;
 }
 
 // Does ahead of an operation whatever could make it fail half-way.
@@ -218,20 +255,28 @@ void Heap::settle(Index index) {
 }
 
 void Heap::release(Index index) noexcept try {
+  bool sweep_now = false;
   {
     Lock lock(*this);
     const Record& record = table_[index];
     const bool block = record.kind == Kind::Block;
     if (block) space_.leave(record.segment);
     if (--holds_[index] != 0) return;
-    // A forked child leaves without releasing anything. Where that costs much, look now.
-    if (record.tickets == 0 && (block ? record.size >= kSmallestProbed : record.unread.first != kNone)) {
-      reap_dead_holders(index);
+    // A forked child leaves without releasing anything. Once that could cost much, look whether it has.
+    if (record.tickets == 0 && record.holders > 1) {
+      left_to_others_ += block ? uint64_t(record.size) : unread_bytes(index);
+      if (left_to_others_ >= kReleasePerProbe) {
+        left_to_others_ = 0;
+        reap_dead_holders(index);
+      }
     }
     remove_holder(me_, index);
-    if (!orphaned(index)) return;
+    if (!block && orphaned(index)) {
+      header_.orphaned_since_sweep += unread_bytes(index);
+      sweep_now = header_.orphaned_since_sweep >= kReleasePerProbe;
+    }
   }
-  sweep(false);
+  sweep_now ? sweep(false) : sweep_if_due();
 } catch (const std::exception&) {
   // The hold stays until this process ends.
 }
@@ -246,7 +291,7 @@ void Heap::set_limits(uint64_t max_bytes, uint64_t max_idle_bytes) {
   Lock lock(*this);
   header_.max_bytes = max_bytes;
   header_.max_idle_bytes = max_idle_bytes;
-  space_.shed();
+  space_.owe(header_.idle_bytes);
 }
 
 Stats Heap::stats() {
@@ -255,7 +300,7 @@ Stats Heap::stats() {
   uint64_t members = 0, guests = 0;
   for (uint32_t member = 0; member < header_.member_end; ++member) {
     const State state = header_.members[member].state;
-    const bool lives = state == State::Process || (state == State::Immortal && file_.locked(member));
+    const bool lives = state == State::Process || (state == State::Immortal && file_.lives(header_.members[member].life));
     members += lives;
     guests += lives && header_.members[member].guest;
   }
@@ -266,7 +311,9 @@ Stats Heap::stats() {
 void Heap::trim() {
   sweep(true);
   Lock lock(*this);
-  if (can_punch()) rebuild();
+  if (can_punch() && table_.is_sparse()) rebuild();  // free ranges get the lowest records, and the table can end early
+  table_.punch_unused();
+  space_.owe_all_idle();
   space_.unmap_unused();
 }
 

@@ -1,12 +1,13 @@
 // One process's membership of a heap. layout.h states the rules that the comments here name.
 //
-// Any thread may call any method. The methods are in heap.cpp (the lock, blocks and holds),
-// channels.cpp (tickets), members.cpp (joining, forking, dying) and recovery.cpp.
+// Any thread may call any method. The methods are in heap.cpp (locking, blocks and holds), channels.cpp
+// (tickets), members.cpp (joining, forking, dying), sweep.cpp and recovery.cpp.
 #pragma once
 
 #include <memory>
 #include <mutex>
 
+#include "lock.h"
 #include "space.h"
 #include "ticket.h"
 
@@ -70,6 +71,15 @@ class Heap {
   void cancel(const Ticket& ticket);
 
   void set_limits(uint64_t max_bytes, uint64_t max_idle_bytes);
+  // Whether this process refuses a block for which the machine or its cgroup has no memory. By default it does.
+  void set_memory_check(bool wanted) { checks_memory_ = wanted; }
+  // Takes back what dead members held, and the tickets that nobody can read any more. Unless it is thorough, it
+  // leaves tickets that pin too little to be worth a search of /proc. Other operations call it now and then.
+  void sweep(bool thorough);
+  // Whether a process of the heap's own family lives, other than this one.
+  bool has_family() const;
+  // This process's life, which its tickets name as their sender.
+  Life life();
   Stats stats();
   // Returns all idle memory to the kernel.
   void trim();
@@ -78,21 +88,23 @@ class Heap {
   static constexpr uint32_t kNobody = UINT32_MAX;
 
   // This process's mutex, which a fork waits for, and then the heap's own. Its holder never waits for
-  // anything else, so a release is safe on any thread and inside a garbage collection.
+  // anything else, so a release is safe on any thread and inside a garbage collection. Taking it repairs the
+  // heap if the last owner has died. Letting go of it does the slow work that was put off (BRIEF).
   class Lock {
    public:
     explicit Lock(Heap& heap) : Lock(heap, std::unique_lock(process_mutex())) {}
     Lock(Heap& heap, std::unique_lock<std::mutex> process);
     Lock(const Lock&) = delete;
-    ~Lock() { pthread_mutex_unlock(&heap_.header_.mutex); }
+    ~Lock();
 
    private:
     Heap& heap_;
     std::unique_lock<std::mutex> process_;
   };
 
-  struct Slot {
-    uint32_t number = kNobody;
+  // A life, which lasts for as long as the description does (LIVENESS).
+  struct Birth {
+    Life life = 0;
     Descriptor description;
   };
 
@@ -104,11 +116,21 @@ class Heap {
 
   // These take the lock themselves.
   void make_room(uint64_t length);
-  void sweep(bool thorough);
+  void merge_free_ranges();
+  void pay(Debt debt) noexcept;
+  void sweep_if_due();
+  bool drop_orphans(bool thorough);
   void enter_child() noexcept;
+
+  // These need no lock on the heap.
+  Birth give_birth();
+  void come_alive();
+  bool is_dead(uint32_t member) const;
+  bool may_write(const Allocation& allocation) const;
 
   // These are called with the lock.
   bool within_max_bytes(uint64_t size) const;
+  Index find_range(uint64_t size);
   Allocation take(Index range, uint64_t length);
   Reference commit(Index index, Kind kind);
   Hold hold(Index index, char* address);
@@ -118,13 +140,17 @@ class Heap {
   void settle(Index index);
   Index add_channel(uint64_t inode);
   bool orphaned(Index channel) const;
+  uint64_t unread_bytes(Index channel) const;
+  std::vector<Reference> orphans_worth_a_look(bool thorough);
+  void drop_unread(Reference channel);
   bool is_ticket(const Ticket& ticket) const;
   List* list_of_ticket(Index index) const;
   void drop_ticket(Index index);
   void join();
-  Slot claim_slot(State state);
+  uint32_t claim_slot(State state, Life life);
   bool reap_if_dead(uint32_t member);
   void reap_dead();
+  void lower_member_end();
   void reap_dead_holders(Index index);
   void rebuild();
   void count_pins();
@@ -133,12 +159,17 @@ class Heap {
   Table table_;
   Header& header_;
   Space space_;
+  SharedMutex mutex_;
 
   const bool guest_;
+  std::atomic<bool> checks_memory_ = true;
+  Life life_ = 0;
   uint32_t me_ = kNobody;
   int32_t pid_;
   Mapping anchor_;
-  Slot child_;                   // from before a fork until after it
+  Birth child_;  // this and the child's slot are set from before a fork until after it
+  uint32_t child_slot_ = kNobody;
+  uint64_t left_to_others_ = 0;  // bytes released here that others still held, since the last look for the dead
   std::vector<uint32_t> holds_;  // by record: how many Holds this process has given out
 };
 

@@ -1,26 +1,28 @@
 // What the heap's file holds, and the rules that keep it right when a process dies at any instruction.
 //
-// The file is a header followed by regions that are only ever appended: chunks of the table, and
-// segments of data. A member is a process that uses the heap. A block is a range of a segment. A
-// channel stands for the receiving end of a pipe or socket. Blocks and channels are pinned by their
-// holders (members) and by tickets (references inside unread messages).
+// The file is a header followed by regions: chunks of the table, which stay, and segments of data, which
+// are retired once they are empty and have no pages. A member is a process that uses the heap. A block is a
+// range of a segment. A channel stands for the receiving end of a pipe or socket. Blocks and channels are
+// pinned by their holders (members) and by tickets (references inside unread messages).
 //
 // TRUTH    The fields marked "truth" say all that there is to know. Every other field is derived from
 //          them, and Heap::rebuild() derives it anew after a member has died with the lock in hand.
-// COMMIT   One store makes a truth: a record's kind, a holder's bit, a member's state or a count of
-//          regions. What it refers to is written before it, and reused only after it is taken back.
+// COMMIT   One store makes a truth: a record's kind, a holder's bit, a member's state, a segment's serial
+//          or the count of chunks. What it refers to is written before it, and reused only after it is
+//          taken back.
 // PINNED   A block or channel stays while it has a holder or a ticket. A pin is handed on by adding the
 //          new one before the old one goes.
-// LIVENESS A member is dead when, and only when, the kernel has let go of its lock on its own byte of
-//          the file. Nothing but its own calls or its death ends its holds.
+// LIVENESS A process is known by its life: a number that is never given twice. It locks the byte of the
+//          file at that offset, and is dead when, and only when, the kernel has let go of that lock.
+//          Nothing but its own calls or its death ends its holds, or its turn with the heap's lock.
 // STAGED   A ticket belongs to the member that made it until it is posted, and ends if that member dies.
 // UNREAD   A ticket ends when it is redeemed or cancelled, or when its channel is an orphan: unpinned,
-//          and open in no process of the family. A ticket without a channel waits to be redeemed.
+//          and open in no process. A ticket without a channel waits to be redeemed.
 // SERIAL   No serial is given twice, so a reference to a record that was reused matches nothing.
+// BRIEF    No data is copied, punched out or unmapped with the lock in hand, and /proc is not read. A free
+//          range that is being punched out is marked as cooling, which keeps it from being reused.
 // DOUBT    A member that cannot record what a forked child holds becomes immortal: it leaks.
 #pragma once
-
-#include <pthread.h>
 
 #include <atomic>
 #include <cstdint>
@@ -28,7 +30,7 @@
 namespace torchshare::heap {
 
 // Changes with anything in this file, or with the encoding of a ticket.
-constexpr uint8_t kVersion = 2;
+constexpr uint8_t kVersion = 3;
 constexpr uint64_t kMagic = 0x6572'6168'7368'6374;
 
 constexpr uint32_t kMaxMembers = 2048;
@@ -66,11 +68,13 @@ class Cell {
   std::atomic<T> value_;
 };
 
+using Life = uint64_t;   // of a process; 0 is none
 using Index = uint32_t;  // of a record
 constexpr Index kNone = 0;
 
-// Warm and Cold are free ranges, with and without pages. Both are derived: free is what no block covers.
-enum class Kind : uint8_t { Unused, Warm, Cold, Block, Channel, Ticket };
+// Warm and Cold are free ranges, with and without pages. Both are derived: free is what no block and no
+// cooling range covers.
+enum class Kind : uint8_t { Unused, Warm, Cold, Cooling, Block, Channel, Ticket };
 
 // Small blocks have segments of their own, so that they never pin a page between large ones.
 enum Arena : uint8_t { kSmall, kLarge };
@@ -86,14 +90,14 @@ struct List {
 struct alignas(64) Record {
   Cell<Kind> kind;          // truth
   Cell<bool> keeps_unread;  // truth, of a channel: messages leave it as bytes, so UNREAD spares its tickets
-  Cell<uint16_t> segment;   // truth, of a block
+  Cell<uint16_t> segment;   // truth, of a block or a cooling range, as are its offset and size
   Cell<uint32_t> slack;     // truth, of a block: its size less the length that was asked for
   Cell<uint64_t> serial;    // truth
-  Cell<uint64_t> offset;    // truth, of a block: within its segment
-  Cell<uint64_t> size;      // truth, of a block
+  Cell<uint64_t> offset;    // within its segment
+  Cell<uint64_t> size;
   Cell<uint32_t> holders, tickets;  // how many pins of each kind
   Links neighbours;                 // the ranges on either side, in the segment
-  Links peers;                      // the bin, the channels, a list of tickets or the unused records
+  Links peers;                      // a bin, a list of tickets, or the channels, cooling or unused records
   union {
     Links age;    // of a warm range
     List unread;  // of a channel: the tickets that travel on it
@@ -104,9 +108,11 @@ struct alignas(64) Record {
 
   // A channel has no range, and uses these two fields for its own ends.
   Cell<uint64_t>& inode() { return offset; }    // truth: of the receiving end; 0 for a child's start-up
-  Cell<uint64_t>& next_look() { return size; }  // when to look again for an orphan's end in /proc
+  Cell<uint64_t>& last_look() { return size; }  // when /proc last showed an orphan's end to be open, or 0
   // Nor has a ticket.
   Cell<uint16_t>& stager() { return segment; }  // truth: the member that it belongs to, or kPosted
+  // A cooling range is never referred to, and so needs no serial.
+  Cell<Life>& cooler() { return serial; }  // truth: the process that is punching it out
 };
 static_assert(sizeof(Record) == 64);
 
@@ -116,9 +122,11 @@ struct Chunk {
   Cell<uint64_t> holds[kMaxMembers][kChunkRecords / 64];  // truth
 };
 
-struct Segment {  // truth
-  Cell<uint64_t> offset, size;
-  Cell<Arena> arena;
+struct Segment {
+  Cell<uint64_t> serial;        // truth: 0 once it is retired, and its place in the file is free
+  Cell<uint64_t> offset, size;  // truth
+  Cell<Arena> arena;            // truth
+  Cell<Index> first;            // its first range
 };
 
 // A seat stands in for a spawned child until it has read its arguments.
@@ -128,7 +136,7 @@ enum class State : uint8_t { Free, Process, Seat, Immortal };
 struct alignas(64) Member {
   Cell<State> state;  // truth
   Cell<bool> guest;   // of another family; only a hint for when guests may leave
-  Cell<int32_t> pid;  // only a hint for looking into /proc
+  Cell<Life> life;    // truth
   List staged;        // its tickets that are not posted yet
 };
 
@@ -143,27 +151,37 @@ struct Identity {
 };
 
 struct Header {
+  // Every operation reads these fields, and few write them, so each core keeps its own copy of the lines.
   Identity identity;
   bool can_punch;
-  Cell<uint64_t> max_bytes, max_idle_bytes;
-
-  alignas(64) pthread_mutex_t mutex;
-  Cell<bool> broken;           // the derived fields cannot be trusted
-  Cell<uint32_t> chunk_count;  // truth
-  Cell<uint64_t> serial;       // truth
-  Cell<Index> record_end;      // truth: no record from here on is in use
-
-  List unused, channels, warm_by_age;
-  Cell<uint32_t> unused_count;
-  Cell<uint64_t> used_bytes, idle_bytes, blocks, tickets;
-
-  Cell<uint64_t> file_size;      // truth
-  Cell<uint32_t> segment_count;  // truth
+  Cell<bool> broken;             // the derived fields cannot be trusted
+  Cell<uint32_t> chunk_count;    // truth
+  Cell<Index> record_end;        // truth: no record from here on is in use
   Cell<uint32_t> member_end;     // truth: every slot from here on is free
-  Cell<uint32_t> joined_since_sweep;
-  Cell<uint64_t> grown_since_sweep, grown_since_check;
+  Cell<uint32_t> segment_count;  // truth: every segment from here on is retired
+  Cell<uint64_t> retirements;    // changes when a segment is retired, so that members unmap it
+  Cell<uint64_t> max_bytes, max_idle_bytes;
+  Cell<uint64_t> last_sweep;  // by milliseconds_now(), as are all times here
+  uint64_t proc_device;       // the /proc of the process that made the heap
 
-  Bins bins[2][2];  // by arena, then cold or warm
+  // Nearly every operation writes these fields, so they come with the lock, in one cache line.
+  alignas(64) std::atomic<uint64_t> lock;  // see lock.h
+  Cell<uint64_t> serial;                   // truth
+  Cell<uint64_t> used_bytes, idle_bytes;
+  Cell<uint32_t> blocks, tickets, unused_count;
+  List unused, warm_by_age;
+
+  alignas(64) std::atomic<Life> last_life;  // truth; it is counted up without the lock
+  Cell<uint64_t> file_size;                 // truth
+  List channels, cooling;
+
+  // These only decide when and how something is done, so any value is safe.
+  Cell<uint32_t> joined_since_sweep;
+  Cell<uint64_t> grown_since_sweep, grown_since_check, orphaned_since_sweep;
+  Cell<uint64_t> last_look, look_duration;  // of the last search of /proc
+  Cell<uint64_t> writer, last_write;        // the serial of the block that is being filled by write calls
+
+  alignas(64) Bins bins[2][2];  // by arena, then cold or warm
   Member members[kMaxMembers];
   Cell<uint64_t> chunk_offsets[kMaxChunks];  // truth
   Segment segments[kMaxSegments];

@@ -29,7 +29,9 @@ std::mutex& Heap::process_mutex() {
 
 std::unique_ptr<Heap> Heap::create() {
   uint64_t id;
-  if (TEMP_FAILURE_RETRY(getrandom(&id, sizeof id, 0)) != sizeof id) throw Error("getrandom is not available.");
+  if (uninterrupted([&] { return getrandom(&id, sizeof id, 0); }) != sizeof id) {
+    throw Error("getrandom is not available.");
+  }
   File file = File::create(id);
   Table::format(file, id);
   return std::unique_ptr<Heap>(new Heap(std::move(file), false));
@@ -44,6 +46,7 @@ Heap::Heap(File file, bool guest)
       table_(file_),
       header_(table_.header()),
       space_(file_, table_),
+      mutex_(header_.lock, file_),
       guest_(guest),
       pid_(getpid()) {
   Lock lock(*this);
@@ -58,44 +61,74 @@ Heap::~Heap() {
   anchor_ = Mapping();
 }
 
-void Heap::join() {
-  const Slot slot = claim_slot(State::Process);
-  anchor_ = File::anchor(slot.description);
-  if (!anchor_) throw Error("no address space is left to join the shared heap. Raise `ulimit -v` (RLIMIT_AS).");
-  me_ = slot.number;
-  header_.members[me_].pid = pid_;
+Heap::Birth Heap::give_birth() {
+  Birth birth{header_.last_life += 1, file_.reopen()};
+  File::lock(birth.description, birth.life);
+  return birth;
 }
 
-// The new member lives for as long as the slot's description does (LIVENESS).
-Heap::Slot Heap::claim_slot(State state) {
-  Descriptor description = file_.reopen();
+// The caller has the process's mutex, so no forked child gets the description and keeps this life going.
+void Heap::come_alive() {
+  const Birth birth = give_birth();
+  anchor_ = File::anchor(birth.description);
+  if (!anchor_) throw Error("no address space is left to join the shared heap. Raise `ulimit -v` (RLIMIT_AS).");
+  life_ = birth.life;
+}
+
+Life Heap::life() {
+  std::lock_guard lock(process_mutex());
+  if (life_ == 0) come_alive();
+  return life_;
+}
+
+void Heap::join() { me_ = claim_slot(State::Process, life_); }
+
+uint32_t Heap::claim_slot(State state, Life life) {
   header_.joined_since_sweep += 1;
   if (header_.joined_since_sweep >= kJoinsPerSweep || header_.member_end == kMaxMembers) reap_dead();
   for (uint32_t number = 0; number < kMaxMembers; ++number) {
     Member& member = header_.members[number];
-    if (member.state != State::Free || !File::lock(description, number)) continue;
+    if (member.state != State::Free) continue;
     header_.member_end = std::max<uint32_t>(header_.member_end, number + 1);
-    member.pid = 0;
+    member.life = life;
     member.guest = guest_;
     member.state = state;  // COMMIT
-    return {number, std::move(description)};
+    return number;
   }
   throw Error("the shared heap has its " + std::to_string(kMaxMembers) +
               " members, and this process would be one more. Run fewer processes at once.");
 }
 
-bool Heap::reap_if_dead(uint32_t member) {
-  Cell<State>& state = header_.members[member].state;
+// Without the lock the answer is only a hint, because the slot may change hands meanwhile.
+bool Heap::is_dead(uint32_t number) const {
+  const Member& member = header_.members[number];
   // The state is read again after the probe: a member turns immortal without the lock.
-  if (member == me_ || state == State::Free || file_.locked(member) || state == State::Immortal) return false;
+  return member.state != State::Free && !file_.lives(member.life) && member.state != State::Immortal;
+}
+
+bool Heap::has_family() const {
+  for (uint32_t number = 0; number < header_.member_end; ++number) {
+    const Member& member = header_.members[number];
+    if (number != me_ && member.state != State::Free && !member.guest && file_.lives(member.life)) return true;
+  }
+  return false;
+}
+
+bool Heap::reap_if_dead(uint32_t member) {
+  if (member == me_ || !is_dead(member)) return false;
   for (const List& staged = header_.members[member].staged; staged.first != kNone;) drop_ticket(staged.first);
   table_.for_each_hold(member, [&](Index index) { remove_holder(member, index); });
-  state = State::Free;  // COMMIT
+  header_.members[member].state = State::Free;  // COMMIT
+  space_.owe(header_.idle_bytes);               // it may have died in debt
   return true;
 }
 
 void Heap::reap_dead() {
   for (uint32_t member = 0; member < header_.member_end; ++member) reap_if_dead(member);
+  lower_member_end();
+}
+
+void Heap::lower_member_end() {
   uint32_t end = header_.member_end;
   while (end > 0 && header_.members[end - 1].state == State::Free) --end;
   header_.member_end = end;
@@ -116,8 +149,10 @@ void Heap::enter_child() noexcept {
   if (me_ == kNobody) return;  // all that it has is from an immortal ancestor
   try {
     Lock lock(*this, {});
-    child_ = claim_slot(State::Process);
-    table_.copy_holds(me_, child_.number);
+    Birth birth = give_birth();
+    child_slot_ = claim_slot(State::Process, birth.life);
+    child_ = std::move(birth);
+    table_.copy_holds(me_, child_slot_);
     table_.for_each_hold(me_, [&](Index index) { table_[index].holders += 1; });
   } catch (const std::exception&) {
     header_.members[me_].state = State::Immortal;  // DOUBT
@@ -131,21 +166,29 @@ void Heap::before_fork() noexcept {
 }
 
 void Heap::after_fork_in_parent() noexcept {
-  for (Heap* heap : attached()) heap->child_ = Slot();
+  for (Heap* heap : attached()) {
+    heap->child_ = Birth();
+    heap->child_slot_ = kNobody;
+  }
   process_mutex().unlock();
 }
 
 void Heap::after_fork_in_child() noexcept {
   for (Heap* heap : attached()) {
-    const Slot slot = std::exchange(heap->child_, Slot());
+    const Birth birth = std::exchange(heap->child_, Birth());
     heap->anchor_.release();       // the parent's was not inherited, and its address is free for others
     heap->space_.forget_mapped();  // nor are the page tables of a shared mapping
+    heap->space_.take_debt();      // the parent pays it
     heap->pid_ = getpid();
-    heap->me_ = slot.number;
-    if (slot.number == kNobody) continue;
-    heap->header_.members[slot.number].pid = heap->pid_;
-    heap->anchor_ = File::anchor(slot.description);
-    if (!heap->anchor_) heap->header_.members[slot.number].state = State::Immortal;  // DOUBT
+    heap->me_ = std::exchange(heap->child_slot_, kNobody);
+    heap->life_ = 0;
+    if (heap->me_ == kNobody) continue;
+    heap->anchor_ = File::anchor(birth.description);
+    if (heap->anchor_) {
+      heap->life_ = birth.life;
+    } else {
+      heap->header_.members[heap->me_].state = State::Immortal;  // DOUBT
+    }
   }
   process_mutex().unlock();
 }

@@ -10,13 +10,16 @@
 #include <cinttypes>
 #include <cstdlib>
 #include <cstring>
-#include <map>
 #include <memory>
+#include <optional>
+#include <vector>
 
 #include "system.h"
 
 namespace torchshare::heap {
 namespace {
+
+constexpr int kMostRounds = 16;
 
 // A process that is gone or closed to us is no reason for doubt. Our own lack of means to look is.
 thread_local bool could_not_look;
@@ -47,8 +50,6 @@ std::optional<uint64_t> field(const std::string& text, const std::string& key) {
 
 std::optional<uint64_t> number_in(const std::string& path) { return leading_number(read_text(path).c_str()); }
 
-uint64_t less(uint64_t a, uint64_t b) { return a - std::min(a, b); }
-
 struct Hierarchy {
   const char *marker, *root, *limit, *usage, *statistics;
 };
@@ -61,12 +62,27 @@ uint64_t cgroup_room(const Hierarchy& kind, const std::string& folder, uint64_t 
   const uint64_t limit = number_in(folder + kind.limit).value_or(UINT64_MAX);
   if (limit >= uint64_t(1) << 62) return UINT64_MAX;
   const std::string statistics = read_text(folder + "/memory.stat"), prefix = kind.statistics;
+  // The first version does not say which of the kernel's own memory it can reclaim, so all of it counts.
   const uint64_t reclaimable = field(statistics, prefix + "inactive_file ").value_or(0) +
-                               field(statistics, prefix + "active_file ").value_or(0);
+                               field(statistics, prefix + "active_file ").value_or(0) +
+                               field(statistics, "slab_reclaimable ").value_or(0) +
+                               number_in(folder + "/memory.kmem.usage_in_bytes").value_or(0);
   if (const auto most = number_in(folder + "/memory.swap.max")) {
     swap = std::min(swap, less(*most, number_in(folder + "/memory.swap.current").value_or(0)));
   }
   return less(limit + reclaimable, number_in(folder + kind.usage).value_or(0)) + swap;
+}
+
+// ZFS keeps its cache outside the page cache, so /proc/meminfo counts it as used. It shrinks down to `c_min`.
+uint64_t zfs_cache() {
+  const std::string statistics = read_text("/proc/spl/kstat/zfs/arcstats");
+  const auto value = [&](const std::string& name) {
+    const size_t at = statistics.find("\n" + name + " ");
+    uint64_t bytes = 0;
+    if (at != std::string::npos) std::sscanf(statistics.c_str() + at, "%*s %*u %" SCNu64, &bytes);  // name, type, value
+    return bytes;
+  };
+  return less(value("size"), value("c_min"));
 }
 
 // Calls `visit(folder descriptor, name)` for each entry that is a number.
@@ -80,24 +96,29 @@ void for_each_numbered(const std::string& path, Visit visit) {
   }
 }
 
-std::set<int> with_descendants(std::vector<int> pending) {
-  std::multimap<int, int> children;
-  for_each_numbered("/proc", [&](int, const char* name) {
-    const std::string status = read_text(std::string("/proc/") + name + "/stat");
-    const size_t name_end = status.rfind(')');
-    int parent;
-    if (name_end != std::string::npos && std::sscanf(status.c_str() + name_end, ") %*c %d", &parent) == 1) {
-      children.emplace(parent, std::atoi(name));
+// Both ends of a pipe have one inode. On Linux the mode of the link tells them apart. Under gVisor every link has
+// every permission, and the descriptor's flags have to be read. True in doubt.
+bool can_read(const std::string& process, int folder, const char* name) {
+  struct stat link;
+  if (fstatat(folder, name, &link, AT_SYMLINK_NOFOLLOW) == 0 && !(link.st_mode & S_IRUSR)) return false;
+  const std::string details = read_text(process + "/fdinfo/" + name);
+  const size_t at = details.find("flags:");
+  unsigned flags = O_RDONLY;
+  if (at != std::string::npos) std::sscanf(details.c_str() + at, "flags: %o", &flags);
+  return (flags & (O_WRONLY | O_RDWR)) != O_WRONLY;
+}
+
+// Takes the pipes and sockets that a process has open for reading out of `inodes`.
+void strike_open_ends(const std::string& process, std::set<uint64_t>& inodes) {
+  for_each_numbered(process + "/fd", [&](int folder, const char* name) {
+    char target[64] = {};
+    uint64_t inode;
+    if (inodes.empty() || readlinkat(folder, name, target, sizeof target - 1) < 0) return;
+    if (std::sscanf(target, "socket:[%" SCNu64, &inode) == 1 ||
+        (std::sscanf(target, "pipe:[%" SCNu64, &inode) == 1 && inodes.count(inode) && can_read(process, folder, name))) {
+      inodes.erase(inode);
     }
   });
-  std::set<int> found;
-  while (!pending.empty()) {
-    const int pid = pending.back();
-    pending.pop_back();
-    if (!found.insert(pid).second) continue;
-    for (auto [child, end] = children.equal_range(pid); child != end; ++child) pending.push_back(child->second);
-  }
-  return found;
 }
 
 }  // namespace
@@ -106,7 +127,12 @@ Room memory_room() {
   const std::string memory = read_text("/proc/meminfo");
   const uint64_t swap = field(memory, "SwapFree:").value_or(0) * 1024;
   const auto available = field(memory, "MemAvailable:");
-  Room room{available ? *available * 1024 + swap : UINT64_MAX, "this machine"};
+  // MemAvailable is a cautious estimate, which leaves out part of the caches.
+  uint64_t freeable = 0;
+  for (const char* key : {"MemFree:", "Active(file):", "Inactive(file):", "SReclaimable:"}) {
+    freeable += field(memory, key).value_or(0);
+  }
+  Room room{available ? std::max(*available, freeable) * 1024 + swap + zfs_cache() : UINT64_MAX, "this machine"};
   if (struct sysinfo machine; !available && sysinfo(&machine) == 0) {  // a coarser bound, which takes no descriptor
     room.bytes = less(machine.totalram + machine.freeswap, machine.sharedram) * machine.mem_unit;
   }
@@ -126,24 +152,29 @@ Room memory_room() {
   return room;
 }
 
-std::optional<std::set<uint64_t>> open_receiving_ends(const std::vector<int>& pids) {
+uint64_t proc_device() {
+  struct stat status;
+  return stat("/proc", &status) == 0 ? status.st_dev : 0;
+}
+
+std::set<uint64_t> open_for_reading(std::set<uint64_t> inodes) {
   could_not_look = false;
-  std::set<uint64_t> inodes;
-  for (const int pid : with_descendants(pids)) {
-    for_each_numbered("/proc/" + std::to_string(pid) + "/fd", [&](int folder, const char* name) {
-      char target[64] = {};
-      uint64_t inode;
-      struct stat link;
-      if (readlinkat(folder, name, target, sizeof target - 1) < 0) return;
-      // Both ends of a pipe have one inode. The link's own mode tells them apart.
-      if (std::sscanf(target, "socket:[%" SCNu64, &inode) == 1 ||
-          (std::sscanf(target, "pipe:[%" SCNu64, &inode) == 1 &&
-           fstatat(folder, name, &link, AT_SYMLINK_NOFOLLOW) == 0 && (link.st_mode & S_IRUSR))) {
-        inodes.insert(inode);
-      }
+  std::set<uint64_t> closed = inodes;
+  std::set<std::string> seen;
+  // A process may hand its end to a new child and close it while we look, so new processes get another round.
+  for (int round = 0; round < kMostRounds && !closed.empty(); ++round) {
+    std::vector<std::string> fresh;
+    for_each_numbered("/proc", [&](int, const char* name) {
+      if (seen.insert(name).second) fresh.push_back(name);
     });
+    if (fresh.empty()) break;
+    for (auto name = fresh.begin(); name != fresh.end() && !closed.empty(); ++name) {
+      strike_open_ends("/proc/" + *name, closed);
+    }
   }
-  return could_not_look ? std::nullopt : std::optional(std::move(inodes));
+  if (could_not_look) return inodes;
+  for (const uint64_t inode : closed) inodes.erase(inode);
+  return inodes;
 }
 
 }  // namespace torchshare::heap

@@ -2,9 +2,7 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
 #include <set>
-#include <vector>
 
 namespace torchshare::heap {
 
@@ -13,11 +11,14 @@ struct Room {
   const char* where;  // "this machine" or "this process's cgroup"
 };
 
-// How much more memory this process can be given. Unbounded where nothing says.
+// The most memory that this process could still be given, if every cache were dropped. Unbounded where nothing says.
 Room memory_room();
 
-// The pipes and sockets, by inode, that these processes or their descendants have open for reading.
-// Nothing if this process lacks the descriptors to find out.
-std::optional<std::set<uint64_t>> open_receiving_ends(const std::vector<int>& pids);
+// Tells one mount of /proc from another, which may show the processes of another PID namespace.
+uint64_t proc_device();
+
+// Those of the pipes and sockets that any process in /proc has open for reading. All of them, if this process
+// lacks the descriptors to find out.
+std::set<uint64_t> open_for_reading(std::set<uint64_t> inodes);
 
 }  // namespace torchshare::heap

@@ -1,5 +1,6 @@
 // Deriving everything from the truth (TRUTH). It runs after a member has died with the lock in hand, and
-// for trim(). It can itself be cut short at any store, and the next holder of the lock starts it again.
+// when trim() shortens the table. It can itself be cut short at any store, and the next holder of the
+// lock starts it again.
 #include "heap.h"
 
 namespace torchshare::heap {
@@ -8,16 +9,22 @@ void Heap::rebuild() {
   header_.broken = true;
   count_pins();
 
-  std::vector<Index> blocks;
-  uint64_t used_bytes = 0;
+  std::vector<Index> taken;
+  uint64_t used_bytes = 0, blocks = 0;
+  header_.cooling.first = kNone;
+  header_.cooling.last = kNone;
   header_.channels.first = kNone;
   header_.channels.last = kNone;
   for (Index index = kNone + 1; index < header_.record_end; ++index) {
     Record& record = table_[index];
     const bool pinned = record.holders != 0 || record.tickets != 0;
     if (record.kind == Kind::Block && pinned) {
-      blocks.push_back(index);
+      taken.push_back(index);
       used_bytes += record.size;
+      blocks += 1;
+    } else if (record.kind == Kind::Cooling) {
+      taken.push_back(index);
+      table_.push(header_.cooling, index);
     } else if (record.kind == Kind::Channel && (pinned || record.unread.first != kNone)) {
       table_.push(header_.channels, index);
     } else if (record.kind != Kind::Ticket && record.kind != Kind::Unused) {
@@ -25,10 +32,10 @@ void Heap::rebuild() {
     }
   }
   header_.used_bytes = used_bytes;
-  header_.blocks = blocks.size();
+  header_.blocks = blocks;
 
   table_.compact();
-  space_.rebuild(std::move(blocks));
+  space_.rebuild(std::move(taken));
   header_.broken = false;
 }
 

@@ -5,16 +5,8 @@
 namespace torchshare::heap {
 namespace {
 
-constexpr uint64_t kSmallestLarge = 64 << 10;
-constexpr uint64_t kSmallestSegment[] = {4 << 20, 64 << 20};  // by arena
-constexpr uint64_t kLargestStep = 256 << 20;
-constexpr uint64_t kSmallestPunch = 1 << 20;
-constexpr uint64_t kOverhead = 2 << 20;
+constexpr uint64_t kSmallestPartlyWarm = 1 << 20;
 constexpr int kTriesInBin = 8;
-
-Arena arena_for(uint64_t size) { return size < kSmallestLarge ? kSmall : kLarge; }
-
-int log2_of(uint64_t value) { return 63 - __builtin_clzll(value); }
 
 // Eight bins for each power of two.
 uint32_t bin_for(uint64_t size) {
@@ -48,7 +40,7 @@ Index Space::find(Kind temperature, uint64_t size) const {
 }
 
 Index Space::find_partly_warm(uint64_t size) const {
-  if (size < kSmallestPunch) return kNone;
+  if (size < kSmallestPartlyWarm) return kNone;
   const Bins& bins = header_.bins[kLarge][true];
   uint32_t bin = bin_for(size);
   while (bin > 0 && bins.lists[bin].first == kNone) --bin;
@@ -58,52 +50,24 @@ Index Space::find_partly_warm(uint64_t size) const {
   return fits ? warm : kNone;
 }
 
-Index Space::grow(uint64_t size) {
-  const Arena arena = arena_for(size);
-  const uint64_t exact = round_up(size, kSmallestLarge);
-  // Segments grow with the heap, so that they stay few, and leave room for a slightly larger request.
-  const uint64_t step = std::clamp<uint64_t>(header_.used_bytes / 4, kSmallestSegment[arena], kLargestStep);
-  const uint64_t wanted = std::max(exact, step);
-  try {
-    return add_segment(arena, round_up(wanted, uint64_t(1) << (log2_of(wanted) - 3)));
-  } catch (const Error&) {
-    return add_segment(arena, exact);  // a limit on file size or address space may still allow this
-  }
-}
-
-Index Space::add_segment(Arena arena, uint64_t size) {
-  const uint32_t number = header_.segment_count;
-  if (number == kMaxSegments) {
-    throw Error("the shared heap has its " + std::to_string(kMaxSegments) +
-                " segments, and none has room. Hold fewer tensors at once.");
-  }
-  const uint64_t offset = header_.file_size;
-  views_.resize(number + 1);
-  Mapping mapping = map(offset, size);
-  file_.grow(offset + size);
-  views_[number].mapping = std::move(mapping);
-
-  header_.file_size = offset + size;
-  Segment& segment = header_.segments[number];
-  segment.offset = offset;
-  segment.size = size;
-  segment.arena = arena;
-  header_.segment_count = number + 1;  // COMMIT
-  return add_cold(number, 0, size, kNone);
-}
-
-Index Space::add_cold(uint16_t segment, uint64_t offset, uint64_t size, Index before) {
+Index Space::add_free(Kind temperature, uint16_t segment, uint64_t offset, uint64_t size, Index before) {
   const Index index = table_.take();
   Record& range = table_[index];
   range.segment = segment;
   range.offset = offset;
   range.size = size;
-  range.neighbours.previous = before;
-  range.neighbours.next = kNone;
-  if (before != kNone) table_[before].neighbours.next = index;
-  range.kind = Kind::Cold;
+  range.kind = temperature;
+  link_after(before, index);
   list(index);
   return index;
+}
+
+// Makes a range the last of its segment so far.
+void Space::link_after(Index before, Index index) {
+  Record& range = table_[index];
+  range.neighbours.previous = before;
+  range.neighbours.next = kNone;
+  (before != kNone ? table_[before].neighbours.next : header_.segments[range.segment].first) = index;
 }
 
 void Space::carve(Index range, uint64_t size) {
@@ -158,48 +122,11 @@ Index Space::merge(Index index) {
   return index;
 }
 
-void Space::free(Index block) {
-  table_[block].kind = Kind::Warm;  // COMMIT
-  list(merge(block));
-  shed();
-}
-
-uint64_t Space::idle_limit() const {
-  if (!header_.can_punch) return UINT64_MAX;
-  const uint64_t most = header_.max_bytes, used = header_.used_bytes;
-  // The table, and pages that a block only partly covers, are resident too. They come out of the cap.
-  const uint64_t cap = header_.max_idle_bytes - std::min(header_.max_idle_bytes / 16, kOverhead);
-  return std::min<uint64_t>(cap, most ? most - std::min(most, used) : UINT64_MAX);
-}
-
-void Space::shed() {
-  for (const uint64_t limit = idle_limit(); header_.idle_bytes > limit;) {
-    const uint64_t excess = round_up(header_.idle_bytes - limit, kSmallestPunch);
-    Index oldest = header_.warm_by_age.last;
-    unlist(oldest);
-    if (const uint64_t size = table_[oldest].size; size > excess && table_.has_spare()) {
-      const Index tail = split(oldest, size - excess);
-      list(std::exchange(oldest, tail));
-    }
-    cool(oldest);
-  }
-}
-
-void Space::cool(Index range) {
-  const uint64_t from = table_[range].offset, to = from + table_[range].size;
-  table_[range].kind = Kind::Cold;
-  range = merge(range);
-  punch(range, from, to);
-  list(range);
-}
-
-// Punches out the pages that touch [from, to) and lie wholly within the free range.
-void Space::punch(Index index, uint64_t from, uint64_t to) const {
-  const Record& range = table_[index];
-  const uint64_t page = page_size();
-  from = std::max(round_down(from, page), round_up(range.offset, page));
-  to = std::min(round_up(to, page), round_down(range.offset + range.size, page));
-  if (from < to) file_.punch(header_.segments[range.segment].offset + from, to - from);
+void Space::free(Index range) {
+  const uint64_t size = table_[range].size;
+  table_[range].kind = Kind::Warm;  // COMMIT
+  list(merge(range));
+  owe(size);
 }
 
 Bins& Space::bins_of(const Record& range) const {
@@ -230,7 +157,7 @@ void Space::unlist(Index index) {
   }
 }
 
-void Space::rebuild(std::vector<Index> blocks) {
+void Space::rebuild(std::vector<Index> taken) {
   const auto clear = [](auto& cell) {
     if (cell != 0) cell = 0;
   };
@@ -244,85 +171,28 @@ void Space::rebuild(std::vector<Index> blocks) {
   header_.warm_by_age.last = kNone;
   header_.idle_bytes = 0;
 
-  std::sort(blocks.begin(), blocks.end(), [&](Index a, Index b) { return file_offset(a) < file_offset(b); });
-  auto block = blocks.begin();
+  const auto place = [&](Index range) { return std::pair<uint16_t, uint64_t>(table_[range].segment, table_[range].offset); };
+  std::sort(taken.begin(), taken.end(), [&](Index a, Index b) { return place(a) < place(b); });
+  auto range = taken.begin();
   for (uint32_t segment = 0; segment < header_.segment_count; ++segment) {
+    if (header_.segments[segment].serial == 0) continue;
     Index before = kNone;
     uint64_t covered = 0;
     const auto gap_until = [&](uint64_t end) {
-      if (covered == end) return;
-      before = add_cold(segment, covered, end - covered, before);
-      punch(before, covered, end);
+      if (covered != end) before = add_free(Kind::Warm, segment, covered, end - covered, before);
     };
-    for (; block != blocks.end() && table_[*block].segment == segment; ++block) {
-      Record& record = table_[*block];
-      gap_until(record.offset);
-      record.neighbours.previous = before;
-      record.neighbours.next = kNone;
-      if (before != kNone) table_[before].neighbours.next = *block;
-      before = *block;
-      covered = record.offset + record.size;
+    for (; range != taken.end() && table_[*range].segment == segment; ++range) {
+      gap_until(table_[*range].offset);
+      link_after(std::exchange(before, *range), *range);
+      covered = table_[*range].offset + table_[*range].size;
     }
     gap_until(header_.segments[segment].size);
   }
+  owe_all_idle();  // nothing says any more which of the gaps have pages
 }
 
 uint64_t Space::file_offset(Index range) const {
   return header_.segments[table_[range].segment].offset + table_[range].offset;
-}
-
-Space::View& Space::view_of(Index range) {
-  const uint16_t number = table_[range].segment;
-  if (number >= views_.size()) views_.resize(number + 1);
-  View& view = views_[number];
-  if (!view.mapping) view.mapping = map(header_.segments[number].offset, header_.segments[number].size);
-  return view;
-}
-
-char* Space::enter(Index range) {
-  View& view = view_of(range);
-  if (view.mapped.empty()) view.mapped.resize(header_.segments[table_[range].segment].size / kSmallestLarge + 1);
-  view.users += 1;
-  return view.mapping.as<char>() + table_[range].offset;
-}
-
-bool Space::note_mapped(Index index, uint64_t warm) noexcept {
-  const Record& block = table_[index];
-  if (arena_for(block.size) == kSmall) return true;
-  const auto stretches = views_[block.segment].mapped.begin();
-  const auto first = stretches + block.offset / kSmallestLarge;
-  const auto middle = stretches + (block.offset + warm) / kSmallestLarge;
-  const bool before = std::find(first, middle, false) == middle;
-  std::fill(first, middle, true);
-  std::fill(middle, stretches + (block.offset + block.size) / kSmallestLarge, false);
-  return before;
-}
-
-void Space::forget_mapped() noexcept {
-  for (View& view : views_) std::fill(view.mapped.begin(), view.mapped.end(), false);
-}
-
-bool Space::try_to_map(Index range) try {
-  view_of(range);
-  return true;
-} catch (const Error&) {
-  return false;
-}
-
-Mapping Space::map(uint64_t offset, uint64_t size) {
-  try {
-    return file_.map(offset, size);
-  } catch (const Error&) {
-    unmap_unused();
-    return file_.map(offset, size);
-  }
-}
-
-void Space::unmap_unused() noexcept {
-  if (!file_.intact()) return;  // they could not be mapped again
-  for (View& view : views_) {
-    if (view.users == 0) view = View();
-  }
 }
 
 }  // namespace torchshare::heap

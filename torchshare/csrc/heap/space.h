@@ -2,11 +2,30 @@
 //
 // A free range is warm (it has its pages) or cold (they were punched out). Neighbours of one
 // temperature merge, and each range sits in a bin by its size, so that a fit is found in constant time.
+// The methods are in space.cpp (ranges), segments.cpp and cooling.cpp.
 #pragma once
 
 #include "table.h"
 
 namespace torchshare::heap {
+
+constexpr uint64_t kSmallestLarge = 64 << 10;
+
+inline Arena arena_for(uint64_t size) { return size < kSmallestLarge ? kSmall : kLarge; }
+inline int log2_of(uint64_t value) { return 63 - __builtin_clzll(value); }
+
+// The idle bytes that an operation has to punch out once it has let go of the lock (BRIEF). Each operation
+// owes only what it has freed itself, so a small one is not held up by the debt of a large one.
+struct Debt {
+  uint64_t above_limit = 0;  // owed only for as long as more is idle than the limits allow
+  uint64_t in_any_case = 0;
+};
+
+// A range that this process is cooling, and the whole pages in it.
+struct Piece {
+  Index range = kNone;
+  uint64_t file_offset = 0, size = 0;
+};
 
 class Space {
  public:
@@ -24,12 +43,30 @@ class Space {
   // Takes the first `size` bytes of a free range off the lists. They keep its record. If it is too short,
   // the rest comes from the free range after it.
   void carve(Index range, uint64_t size);
-  void free(Index block);
-  // Punches out the oldest warm ranges until the limits hold.
-  void shed();
-  // Makes every gap between `blocks` a cold range.
-  void rebuild(std::vector<Index> blocks);
+  void free(Index range);
+  // Makes every gap between the blocks and cooling ranges in `taken` a free range.
+  void rebuild(std::vector<Index> taken);
 
+  // These add to the debt of the operation in progress.
+  void owe(uint64_t bytes);
+  void owe_all_idle();
+  // Owes the warm ranges of large segments without a block, which are then retired. False if there are none.
+  bool owe_empty_segments();
+  // Moves that debt into `debt`, and marks the next few MiB of it as cooling. No range means that it is paid.
+  Piece begin_cooling(Debt& debt, Life life);
+  void end_cooling(Index range);
+  // Makes the ranges warm again whose cooling was cut short by a death.
+  void reap_cooling();
+
+  // What is left to do once the lock is free. These three need only the process's mutex.
+  bool has_chores() const { return debt_.above_limit || debt_.in_any_case || !unwanted_.empty(); }
+  Debt take_debt() { return std::exchange(debt_, {}); }
+  std::vector<Mapping> take_unwanted() { return std::exchange(unwanted_, {}); }
+
+  // Lets go of the segments that other members have retired.
+  void catch_up() {
+    if (retirements_ != header_.retirements) unmap_retired();
+  }
   // A segment stays mapped in this process from enter() until the matching leave().
   char* enter(Index range);
   void leave(uint16_t segment) noexcept { views_[segment].users -= 1; }
@@ -38,12 +75,13 @@ class Space {
   // are taken to cover those, and not the rest. It is a hint: a wrong answer only costs time.
   bool note_mapped(Index block, uint64_t warm) noexcept;
   void forget_mapped() noexcept;
-  void unmap_unused() noexcept;
+  void unmap_unused();
   uint64_t file_offset(Index range) const;
 
  private:
   struct View {
     Mapping mapping;
+    uint64_t serial = 0;  // of the segment
     uint64_t users = 0;
     std::vector<bool> mapped;  // for each stretch of kSmallestLarge
   };
@@ -51,12 +89,17 @@ class Space {
   View& view_of(Index range);
   Mapping map(uint64_t offset, uint64_t size);
   Index add_segment(Arena arena, uint64_t size);
-  Index add_cold(uint16_t segment, uint64_t offset, uint64_t size, Index before);
+  uint64_t first_gap_in_file(uint64_t size) const;
+  void retire(Index range);
+  void unmap_retired();
+  void discard(View& view);
+  Index add_free(Kind temperature, uint16_t segment, uint64_t offset, uint64_t size, Index before);
+  void link_after(Index before, Index index);
   Index split(Index range, uint64_t size);
   void absorb_next(Index range);
   Index merge(Index range);
-  void cool(Index range);
-  void punch(Index range, uint64_t from, uint64_t to) const;
+  void make_oldest(Index range);
+  Index widen_to_pages(Index range);
   Bins& bins_of(const Record& range) const;
   void list(Index range);
   void unlist(Index range);
@@ -66,6 +109,9 @@ class Space {
   Table& table_;
   Header& header_;
   std::vector<View> views_;
+  uint64_t retirements_ = 0;       // as many as `views_` knows of
+  std::vector<Mapping> unwanted_;  // to be unmapped without the lock
+  Debt debt_;
 };
 
 }  // namespace torchshare::heap

@@ -4,8 +4,10 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <cerrno>
 #include <cstdint>
 #include <cstdio>
+#include <ctime>
 #include <stdexcept>
 #include <string>
 #include <utility>
@@ -72,6 +74,25 @@ inline uint64_t page_size() {
   static const uint64_t size = sysconf(_SC_PAGESIZE);
   return size;
 }
+
+// Repeats a system call for as long as signals interrupt it.
+template <class Call>
+auto uninterrupted(Call call) {
+  auto result = call();
+  while (result == -1 && errno == EINTR) result = call();
+  return result;
+}
+
+// This clock is read without a system call, and is the same in every time namespace. It can be set back, so
+// callers compare only unsigned differences: a time in the future then counts as long ago.
+inline uint64_t milliseconds_now() {
+  timespec now;
+  clock_gettime(CLOCK_REALTIME_COARSE, &now);
+  return uint64_t(now.tv_sec) * 1000 + now.tv_nsec / 1'000'000;
+}
+
+// `a` less `b`, but not below zero.
+constexpr uint64_t less(uint64_t a, uint64_t b) { return a > b ? a - b : 0; }
 
 // `step` is a power of two.
 constexpr uint64_t round_down(uint64_t value, uint64_t step) { return value & ~(step - 1); }

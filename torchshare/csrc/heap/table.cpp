@@ -2,12 +2,15 @@
 
 #include <algorithm>
 
+#include "procfs.h"
+
 namespace torchshare::heap {
 namespace {
 
 constexpr uint64_t kLargestPage = 64 << 10;
 constexpr uint64_t kHeaderBytes = round_up(sizeof(Header), kLargestPage);
 constexpr uint32_t kSpareRecords = 8;
+constexpr uint32_t kMostUnusedKept = 1024;
 static_assert(sizeof(Chunk) % kLargestPage == 0);
 
 }  // namespace
@@ -21,14 +24,8 @@ void Table::format(const File& file, uint64_t id) {
   header.can_punch = can_punch;
   header.file_size = kHeaderBytes;
   header.record_end = kNone + 1;
-
-  pthread_mutexattr_t attributes;
-  pthread_mutexattr_init(&attributes);
-  const bool failed = pthread_mutexattr_setpshared(&attributes, PTHREAD_PROCESS_SHARED) ||
-                      pthread_mutexattr_setrobust(&attributes, PTHREAD_MUTEX_ROBUST) ||
-                      pthread_mutex_init(&header.mutex, &attributes);
-  pthread_mutexattr_destroy(&attributes);
-  if (failed) throw Error("this system has no robust, process-shared mutexes.");
+  header.last_sweep = milliseconds_now();
+  header.proc_device = proc_device();
 }
 
 Table::Table(const File& file) : file_(file) {
@@ -106,7 +103,15 @@ void Table::compact() {
   for (Index index = end - 1; index != kNone; --index) {
     if ((*this)[index].kind == Kind::Unused) give_back(index);
   }
+}
 
+bool Table::is_sparse() const {
+  return header().unused_count > std::max(header().record_end / 2, kMostUnusedKept);
+}
+
+void Table::punch_unused() const {
+  const Header& h = header();
+  const Index end = h.record_end;
   for (uint32_t number = 0; number < h.chunk_count; ++number) {
     const uint64_t records = std::min(end - std::min(end, number * kChunkRecords), kChunkRecords);
     const uint64_t rows = records ? uint32_t(h.member_end) : 0;
@@ -125,6 +130,14 @@ void Table::push(List& list, Index index, Links Record::*links) const {
   own.next = list.first;
   (list.first != kNone ? ((*this)[list.first].*links).previous : list.last) = index;
   list.first = index;
+}
+
+void Table::append(List& list, Index index, Links Record::*links) const {
+  Links& own = (*this)[index].*links;
+  own.previous = list.last;
+  own.next = kNone;
+  (list.last != kNone ? ((*this)[list.last].*links).next : list.first) = index;
+  list.last = index;
 }
 
 void Table::remove(List& list, Index index, Links Record::*links) const {

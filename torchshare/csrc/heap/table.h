@@ -27,10 +27,16 @@ class Table {
   void add_chunk();
   Index take();
   void give_back(Index index);
-  // Derives the list of unused records, and returns the pages behind the last used one.
+  // Derives the list of unused records, and ends the table at the last used one.
   void compact();
+  // Whether so many records are unused that a rebuild is worth its time.
+  bool is_sparse() const;
+  // Returns the pages behind the last record and the last member to the kernel.
+  void punch_unused() const;
 
+  // These two add to the front and to the back.
   void push(List& list, Index index, Links Record::*links = &Record::peers) const;
+  void append(List& list, Index index, Links Record::*links = &Record::peers) const;
   void remove(List& list, Index index, Links Record::*links = &Record::peers) const;
 
   bool holds(uint32_t member, Index index) const { return word(member, index) >> index % 64 & 1; }

@@ -20,6 +20,7 @@ void for_each_field(T& ticket, Visit visit) {
   visit(ticket.target.serial);
   visit(ticket.pid);
   visit(ticket.descriptor);
+  visit(ticket.sender);
 }
 
 Checksum checksum(const unsigned char* bytes) {

@@ -19,11 +19,12 @@ struct ChannelName {
 };
 
 struct Ticket {
-  using Bytes = std::array<unsigned char, 45>;
+  using Bytes = std::array<unsigned char, 53>;
 
   uint64_t heap;
   Reference self, target;
-  int32_t pid, descriptor;  // where the sender has the heap open
+  int32_t pid, descriptor;  // where the sender has the heap open; only a hint, since pids are not unique
+  Life sender;
 
   Bytes encode() const;
   // Throws for bytes of another version, or that were changed on their way.

@@ -1,0 +1,117 @@
+// Choosing the idle memory that goes back to the kernel. Heap::pay() punches it out.
+#include <algorithm>
+
+#include "space.h"
+
+namespace torchshare::heap {
+namespace {
+
+constexpr uint64_t kSmallestPunch = 1 << 20, kLargestPunch = 4 << 20;
+constexpr uint64_t kOverhead = 2 << 20;
+
+}  // namespace
+
+uint64_t Space::idle_limit() const {
+  if (!header_.can_punch) return UINT64_MAX;
+  const uint64_t most = header_.max_bytes, used = header_.used_bytes;
+  // The table, and pages that a block only partly covers, are resident too. They come out of the cap.
+  const uint64_t cap = header_.max_idle_bytes - std::min(header_.max_idle_bytes / 16, kOverhead);
+  return std::min<uint64_t>(cap, most ? less(most, used) : UINT64_MAX);
+}
+
+void Space::owe(uint64_t bytes) {
+  if (header_.idle_bytes > idle_limit()) debt_.above_limit += bytes;
+}
+
+void Space::owe_all_idle() {
+  if (header_.can_punch) debt_.in_any_case = header_.idle_bytes;
+}
+
+bool Space::owe_empty_segments() {
+  const auto is_free = [&](Index range) { return table_[range].kind == Kind::Warm || table_[range].kind == Kind::Cold; };
+  const uint64_t before = debt_.in_any_case;
+  for (uint32_t number = 0; number < header_.segment_count; ++number) {
+    const Segment& segment = header_.segments[number];
+    if (segment.serial == 0 || segment.arena != kLarge) continue;
+    Index range = segment.first;
+    while (range != kNone && is_free(range)) range = table_[range].neighbours.next;
+    if (range != kNone) continue;
+    for (range = segment.first; range != kNone; range = table_[range].neighbours.next) {
+      if (table_[range].kind != Kind::Warm) continue;
+      make_oldest(range);
+      debt_.in_any_case += table_[range].size;
+    }
+  }
+  return debt_.in_any_case != before;
+}
+
+void Space::make_oldest(Index range) {
+  table_.remove(header_.warm_by_age, range, &Record::age);
+  table_.append(header_.warm_by_age, range, &Record::age);
+}
+
+Piece Space::begin_cooling(Debt& debt, Life life) {
+  const Debt added = take_debt();
+  debt = {debt.above_limit + added.above_limit, debt.in_any_case + added.in_any_case};
+  const uint64_t owed = std::max(debt.in_any_case, std::min(debt.above_limit, less(header_.idle_bytes, idle_limit())));
+  Index range = header_.warm_by_age.last;
+  if (owed == 0 || range == kNone) return {};
+
+  unlist(range);
+  const bool can_split = table_.has_spare();
+  const uint64_t wanted = std::min(round_up(owed, kSmallestPunch), kLargestPunch);
+  if (const uint64_t size = table_[range].size; size > wanted && can_split) {
+    const Index head = std::exchange(range, split(range, size - wanted));
+    list(head);
+    make_oldest(head);
+  }
+  debt = {less(debt.above_limit, table_[range].size), less(debt.in_any_case, table_[range].size)};
+  if (can_split) range = widen_to_pages(range);
+
+  Record& record = table_[range];
+  record.cooler() = life;
+  record.kind = Kind::Cooling;  // COMMIT
+  table_.push(header_.cooling, range);
+  const uint64_t from = round_up(file_offset(range), page_size());
+  return {range, from, less(round_down(file_offset(range) + record.size, page_size()), from)};
+}
+
+// Only whole pages can be punched out. So an unlisted range takes the rest of its first and last page from
+// its neighbours, if they are cold. The result is unlisted.
+Index Space::widen_to_pages(Index range) {
+  const auto can_give = [&](Index neighbour, uint64_t size) {
+    return size != 0 && neighbour != kNone && table_[neighbour].kind == Kind::Cold && table_[neighbour].size >= size;
+  };
+  const uint64_t from = table_[range].offset, to = from + table_[range].size;
+  const uint64_t lead = from % page_size(), rest = round_up(to, page_size()) - to;
+  if (const Index next = table_[range].neighbours.next; can_give(next, rest)) {
+    carve(next, rest);
+    absorb_next(range);
+  }
+  if (Index before = table_[range].neighbours.previous; can_give(before, lead)) {
+    unlist(before);
+    if (const uint64_t size = table_[before].size; size > lead) list(std::exchange(before, split(before, size - lead)));
+    absorb_next(before);
+    return before;
+  }
+  return range;
+}
+
+void Space::end_cooling(Index range) {
+  table_.remove(header_.cooling, range);
+  table_[range].kind = Kind::Cold;  // COMMIT
+  range = merge(range);
+  const Links& neighbours = table_[range].neighbours;
+  neighbours.previous == kNone && neighbours.next == kNone ? retire(range) : list(range);
+}
+
+void Space::reap_cooling() {
+  for (Index range = header_.cooling.first, next; range != kNone; range = next) {
+    next = table_[range].peers.next;
+    if (file_.lives(table_[range].cooler())) continue;
+    table_.remove(header_.cooling, range);
+    free(range);
+  }
+}
+
+}  // namespace torchshare::heap

@@ -1,0 +1,48 @@
+// The heap's lock, and the futex calls that it sleeps with.
+//
+// The lock is one word of the file: 0, or its owner's life (LIVENESS) and a bit that says that somebody may be
+// asleep. A waiter that finds the owner dead takes the lock over. No life is given twice, so a word that still
+// names a dead owner cannot have been unlocked and locked again in the meantime. Thread and process ids play no
+// part, because two PID namespaces give out the same ones.
+#pragma once
+
+#include "file.h"
+#include "layout.h"
+
+namespace torchshare::heap {
+
+// Sleeps while the 32 bits at `word` are `expected`, until a wake-up, a signal or the time-out. A process may be
+// killed before it wakes others, or just after it was woken in their place, so no sleep is without a time-out.
+void futex_wait(const void* word, uint32_t expected, uint64_t milliseconds) noexcept;
+void futex_wake(const void* word, int sleepers) noexcept;
+
+// One process's handle on the lock. Only one of its threads at a time may use it.
+class SharedMutex {
+ public:
+  SharedMutex(std::atomic<uint64_t>& word, const File& file) : word_(word), file_(file) {}
+
+  // Returns whether the last owner died with the lock in hand.
+  bool lock(Life life) {
+    uint64_t unlocked = 0;
+    return !word_.compare_exchange_strong(unlocked, life << 1, std::memory_order_acquire) && wait(life << 1);
+  }
+
+  void unlock() noexcept {
+    crash_point();
+    if (word_.exchange(0, std::memory_order_release) & kSleepers) futex_wake(low_half(), 1);
+  }
+
+ private:
+  static constexpr uint64_t kSleepers = 1;
+
+  bool wait(uint64_t mine);
+  const void* low_half() const {
+    return reinterpret_cast<const char*>(&word_) + (__BYTE_ORDER__ == __ORDER_BIG_ENDIAN__ ? 4 : 0);
+  }
+
+  std::atomic<uint64_t>& word_;
+  const File& file_;
+  uint64_t longest_wait_ = 0;  // milliseconds spent on one owner while the heap's descriptor was closed
+};
+
+}  // namespace torchshare::heap

@@ -1,0 +1,118 @@
+// Taking back what nobody gave back: the holds of the dead, and tickets that cannot be read any more (UNREAD).
+//
+// No thread does this in the background. Ordinary operations take turns at it, when some time has passed or
+// enough memory is at stake.
+#include <algorithm>
+
+#include "heap.h"
+#include "procfs.h"
+
+namespace torchshare::heap {
+namespace {
+
+constexpr uint64_t kTimePerSweep = 200, kTimePerSweepPerMember = 2;  // in milliseconds
+// A search of /proc takes milliseconds. It waits until orphans pin this much, and then for this many times the
+// duration of the last search, unless they pin very much.
+constexpr uint64_t kWorthALook = 4 << 20, kWorthALookAtOnce = 64 << 20;
+constexpr uint64_t kRestPerLook = 50;
+constexpr uint64_t kTimeBetweenLooksAtOneEnd = 1000;
+constexpr uint64_t kLeastTicketBytes = 4 << 10;
+
+}  // namespace
+
+void Heap::sweep_if_due() {
+  const uint64_t last = header_.last_sweep;
+  if (milliseconds_now() - last >= kTimePerSweep + header_.member_end * kTimePerSweepPerMember) sweep(false);
+}
+
+void Heap::sweep(bool thorough) {
+  header_.last_sweep = milliseconds_now();
+  std::vector<uint32_t> dead;  // found without the lock, since each member takes a system call
+  for (uint32_t member = 0; member < header_.member_end; ++member) {
+    if (is_dead(member)) dead.push_back(member);
+  }
+  {
+    Lock lock(*this);
+    for (const uint32_t member : dead) reap_if_dead(member);
+    lower_member_end();
+    space_.reap_cooling();
+    header_.grown_since_sweep = 0;
+    header_.orphaned_since_sweep = 0;
+  }
+  // A dropped ticket may have been all that pinned another channel, hence the rounds.
+  while (drop_orphans(thorough)) continue;
+}
+
+bool Heap::orphaned(Index index) const {
+  const Record& record = table_[index];
+  return record.kind == Kind::Channel && record.holders == 0 && record.tickets == 0 && !record.keeps_unread;
+}
+
+// Roughly what a channel's unread tickets pin. It stops counting where more would change no decision.
+uint64_t Heap::unread_bytes(Index channel) const {
+  uint64_t bytes = 0;
+  Index ticket = table_[channel].unread.first;
+  for (; ticket != kNone && bytes < kWorthALookAtOnce; ticket = table_[ticket].peers.next) {
+    const Record& target = table_[table_[ticket].ticket.target];
+    bytes += target.kind == Kind::Block ? std::max<uint64_t>(target.size, kLeastTicketBytes) : kWorthALook;
+  }
+  return bytes;
+}
+
+std::vector<Reference> Heap::orphans_worth_a_look(bool thorough) {
+  const uint64_t now = milliseconds_now(), rest = header_.look_duration * kRestPerLook;
+  std::vector<Reference> orphans;
+  uint64_t bytes = 0, new_bytes = 0;
+  for (Index index = header_.channels.first; index != kNone; index = table_[index].peers.next) {
+    if (!orphaned(index)) continue;
+    orphans.push_back({index, table_[index].serial});
+    const uint64_t last_look = table_[index].last_look();
+    if (now - last_look < kTimeBetweenLooksAtOneEnd) continue;
+    const uint64_t unread = unread_bytes(index);
+    bytes += unread;
+    if (last_look == 0) new_bytes += unread;
+  }
+  const bool worth = thorough || new_bytes >= kWorthALookAtOnce || (bytes >= kWorthALook && now - header_.last_look >= rest);
+  if (!worth) return {};
+  if (!orphans.empty()) header_.last_look = now;
+  return orphans;
+}
+
+// Returns whether it has dropped any ticket.
+bool Heap::drop_orphans(bool thorough) {
+  std::vector<Reference> orphans;
+  std::set<uint64_t> inodes;
+  {
+    Lock lock(*this);
+    orphans = orphans_worth_a_look(thorough);
+    for (const Reference& orphan : orphans) inodes.insert(table_[orphan.index].inode());
+  }
+  if (orphans.empty()) return false;
+  // The table knows the ends that multiprocessing made. A program may also have duplicated one, or passed it to
+  // another program: only the kernel knows that. A process with a /proc of its own sees too few processes to tell.
+  inodes.erase(0);
+  const uint64_t start = milliseconds_now();
+  const auto still_open = proc_device() == header_.proc_device ? open_for_reading(inodes) : inodes;
+
+  Lock lock(*this);
+  const uint64_t now = milliseconds_now();
+  header_.look_duration = std::min(less(now, start), kTimeBetweenLooksAtOneEnd) + 1;
+  bool dropped = false;
+  for (const Reference& orphan : orphans) {
+    if (!table_.matches(orphan.index, orphan.serial) || !orphaned(orphan.index)) continue;
+    if (still_open.count(table_[orphan.index].inode())) {
+      table_[orphan.index].last_look() = now;
+    } else {
+      drop_unread(orphan);
+      dropped = true;
+    }
+  }
+  return dropped;
+}
+
+// The channel is unpinned, so its last ticket frees it.
+void Heap::drop_unread(Reference channel) {
+  while (table_.matches(channel.index, channel.serial)) drop_ticket(table_[channel.index].unread.first);
+}
+
+}  // namespace torchshare::heap
