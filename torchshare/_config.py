@@ -15,6 +15,7 @@ class Options:
     transport: str = "heap"
     max_bytes: int = 0  # 0 leaves the machine's memory as the only limit
     max_idle_bytes: int = 256 << 20
+    check_memory: bool = True
     hooks: bool = True
     strict: bool = False
 
@@ -41,6 +42,7 @@ _PARSERS: dict[str, tuple[Callable[[str], Any], str]] = {
     "transport": (_transport, "'heap' or 'torch'"),
     "max_bytes": _BYTES,
     "max_idle_bytes": _BYTES,
+    "check_memory": _FLAG,
     "hooks": _FLAG,
     "strict": _FLAG,
 }

@@ -8,6 +8,8 @@ _T = TypeVar("_T")
 MAX_MEMBERS: int
 MAX_RECORDS: int
 cuda: Any
+# The heaps of other families that this process has attached, by id. Dropping a hold may call forget_abandoned.
+other_heaps: dict[int, Heap]
 
 @final
 class Hold:
@@ -57,13 +59,31 @@ class Heap:
     def can_punch(self) -> bool: ...
     def in_use(self) -> bool:
         """Whether this process holds any block."""
+    def sweep(self) -> None:
+        """Take back what dead members held."""
+    def set_memory_check(self, wanted: bool, /) -> None: ...
+    def has_family(self) -> bool:
+        """Whether a process of the heap's own family lives, other than this one."""
+    def life(self) -> int:
+        """The number that stands for this process in the heap. No other process ever has it."""
+    def open_shelf(self) -> tuple[int, ...]:
+        """The descriptors of the family's shelf (csrc/heap/shelf.h) for a child, or none. They stay ours."""
+    def adopt_shelf(self, first: int, second: int, /) -> None: ...
+    def shelved(self, identity: int, /) -> int | None:
+        """A new descriptor of the heap with that id, if a member has forwarded one of its blocks."""
 
 def create() -> Heap: ...
 def attach(descriptor: int, guest: bool = False, /) -> Heap: ...
 def is_dumpable() -> bool: ...
-def origin(ticket: bytes, /) -> tuple[int, int, int]:
-    """The ticket's heap id, and the pid and descriptor under which its sender has that heap open."""
+def forget_abandoned(thorough: bool, /) -> None:
+    """Sweep `other_heaps`, and take out those whose family has ended and whose blocks nobody here can need."""
 
+def origin(ticket: bytes, /) -> tuple[int, int, int, int]:
+    """The ticket's heap id, the pid and descriptor under which its sender has it open, and the sender's life."""
+
+def learn_storage_layout(sample: object, address: int, length: int, /) -> bool: ...
+def swap_storages(a: object, b: object, /) -> None: ...
+def storage_use_count(address: int, /) -> int: ...
 def scan(
     root: object, actions: Mapping[type, int], budget: int, /
 ) -> tuple[Sequence[Any], Sequence[Any], bool] | None: ...

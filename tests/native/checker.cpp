@@ -158,7 +158,8 @@ void Checker::check_pins() const {
   for (const Index index : all({Kind::Block, Kind::Channel})) {
     const Record& own = record(index);
     require(own.holders == pins[index].holders && own.tickets == pins[index].tickets, "pins are miscounted");
-    require(own.holders + own.tickets + pins[index].unread > 0, "a record stays without a pin");
+    const bool kept = own.kind == Kind::Channel && own.keeps_unread && record(index).forwards();
+    require(kept || own.holders + own.tickets + pins[index].unread > 0, "a record stays without a pin");
     if (own.kind == Kind::Block) {
       blocks += 1, bytes += own.size, tickets += own.tickets;
       continue;

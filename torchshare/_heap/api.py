@@ -58,15 +58,19 @@ def configure(
     *,
     max_bytes: int | str | None = None,
     max_idle_bytes: int | str | None = None,
+    check_memory: bool | None = None,
     hooks: bool | None = None,
     strict: bool | None = None,
     transport: Literal["heap", "torch"] | None = None,
 ) -> None:
     """Set options for this process and the children that it starts from now on. None changes nothing.
 
+    The two limits belong to the heap, so they bind the whole family, whichever process sets them.
+
     Args:
         max_bytes: the most that the family's heap may hold, such as 2**30 or "1GiB". 0 means no limit.
         max_idle_bytes: how much freed memory the family's heap keeps for reuse.
+        check_memory: whether to refuse a tensor for which the machine or its cgroup has no memory left.
         hooks: whether hooks travel with tensors. False restores what torch does.
         strict: whether a hook or attribute that cannot be sent is an error instead of a warning.
         transport: "torch" shares further storages by torch's own means.
@@ -74,6 +78,8 @@ def configure(
     given = {name: value for name, value in locals().items() if value is not None}
     _config.update(given)
     heap = family.home()
+    for attached in family.heaps():
+        attached.set_memory_check(_config.options.check_memory)
     if heap is not None and given.keys() & {"max_bytes", "max_idle_bytes"}:
         # The limits are the family's, so one that is not given stays as another member may have set it.
         limits = heap.stats() | {name: getattr(_config.options, name) for name in given}

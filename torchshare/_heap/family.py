@@ -6,16 +6,18 @@ start-up data. Any other program has a family of its own.
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import os
 import sys
+from collections.abc import Callable
 from multiprocessing import current_process
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from .. import _config, _extension
-from .._compat import storages
+from .._compat import probes, storages
 from .._config import options
 from .._extension import native
 from .._system import forks
@@ -31,7 +33,7 @@ START = "_torchshare_start"
 _lock = forks.lock()
 _home: Heap | None = None
 _obstacle: str | None = None  # why this process cannot have a heap
-_others: dict[int, Heap] = {}
+_others: dict[int, Heap] = {} if _extension.missing else native.other_heaps
 _seat: int | None = None
 
 
@@ -63,15 +65,19 @@ def join_parent() -> None:
         data = vars(current_process()).pop(START, None)
         if data is None:
             return
-        variables, seat = data
+        variables, seat, *shelf = data
         _config.adopt(variables)
         if seat is None:
             return
-        _seat = seat.detach()
-        os.set_inheritable(_seat, False)
+        _seat, *shelf = descriptors = [passed.detach() for passed in (seat, *shelf)]
+        for descriptor in descriptors:
+            os.set_inheritable(descriptor, False)
         if _find_obstacle() is None:
             with contextlib.suppress(TorchShareError):  # a ticket of that heap will say what is wrong
                 heap = native.attach(_seat)
+                heap.set_memory_check(options.check_memory)
+                if shelf:
+                    heap.adopt_shelf(*shelf)
                 if _home is not None:
                     _others[_home.id] = _home
                 _home = heap
@@ -97,6 +103,7 @@ def _settle() -> None:
         try:
             heap = native.create()
             heap.set_limits(options.max_bytes, options.max_idle_bytes)
+            heap.set_memory_check(options.check_memory)
         except TorchShareError as error:
             _obstacle = str(error)
         else:
@@ -108,6 +115,8 @@ def _find_obstacle() -> str | None:
         return _extension.missing
     if not os.path.isdir("/proc/self/fd"):
         return "/proc is not mounted"
+    if reason := probes.why_not("heap"):
+        return reason
     if storages.swap is None:
         return f"torch {torch.__version__} cannot move a storage in place"
     return None
@@ -127,12 +136,12 @@ def _heap_of(ticket: bytes) -> Heap:
             f"This message holds a tensor in torchshare's heap, which this process cannot read: "
             f"{_extension.missing}. Or set TORCHSHARE_TRANSPORT=torch for the sender."
         )
-    identity, pid, descriptor = native.origin(ticket)
+    origin = foreign.Origin(*native.origin(ticket))
     with _lock:
-        heap = _attached(identity)
+        heap = _attached(origin.heap)
         if heap is None:
             forget_abandoned()
-            heap = _others[identity] = foreign.attach(identity, pid, descriptor)
+            heap = _others[origin.heap] = foreign.attach(origin, _home)
         return heap
 
 
@@ -147,16 +156,31 @@ def heaps() -> list[Heap]:
 def make_reachable(heap: Heap) -> None:
     """Let a receiver outside the family attach `heap` without /proc, while this process lives."""
     identity = heap.id
-    foreign.offer(identity, lambda: _attached(identity))
+    foreign.offer(identity, heap.life(), lambda: _attached(identity))
 
 
 def forget_abandoned() -> None:
     """Let go of other families' heaps that nobody needs any more."""
-    with _lock:
-        for heap in list(_others.values()):
+    if _others:
+        native.forget_abandoned(True)
+
+
+def joining(stock: Callable[..., None]) -> Callable[..., None]:
+    """For `Process.join`. A child ends without releasing anything, and its parent may not use the heap again."""
+
+    def join(self: Any, timeout: float | None = None) -> None:
+        stock(self, timeout)
+        if _home is not None and self._popen is not None and self._popen.returncode is not None:
             with contextlib.suppress(TorchShareError):
-                stats = heap.stats()
-                if stats["members"] in (1, stats["guests"]):
-                    heap.set_limits(0, 0)  # nobody will allocate again, so nothing is kept warm
-                    if stats["tickets"] == 0 and not heap.in_use():
-                        del _others[heap.id]
+                _home.sweep()
+                native.forget_abandoned(False)
+
+    return join
+
+
+@atexit.register
+def _keep_nothing_idle() -> None:
+    """Where only guests will be left, the tensors that the interpreter is about to drop go back to the kernel."""
+    with contextlib.suppress(TorchShareError):
+        if _home is not None and not _home.has_family() and _home.stats()["guests"]:
+            _home.set_limits(0, 0)

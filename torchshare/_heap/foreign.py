@@ -6,7 +6,7 @@ import contextlib
 import errno
 import os
 from collections.abc import Callable, Generator, Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from .._extension import native
 from ..errors import MessageExpired, TorchShareError
@@ -15,13 +15,23 @@ if TYPE_CHECKING:
     from .._native import Heap
 
 
-def attach(identity: int, pid: int, descriptor: int) -> Heap:
-    """Attach the heap through its sender, or else through any process that still has it open."""
+class Origin(NamedTuple):
+    """What a ticket says about its heap and its sender."""
+
+    heap: int
+    pid: int  # only a hint: in another PID namespace it is another process, or none
+    descriptor: int
+    life: int
+
+
+def attach(origin: Origin, home: Heap | None) -> Heap:
+    """Attach the heap through its sender, our family's shelf, or any process that still has it open."""
+    pid = origin.pid
     try:
-        with contextlib.closing(_descriptors(identity, pid, descriptor)) as candidates:
+        with contextlib.closing(_descriptors(origin, home)) as candidates:
             for candidate in candidates:
                 heap = native.attach(candidate, True)
-                if heap.id == identity:
+                if heap.id == origin.heap:
                     return heap
     except OSError as error:
         raise TorchShareError(
@@ -34,7 +44,7 @@ def attach(identity: int, pid: int, descriptor: int) -> Heap:
     )
 
 
-def offer(identity: int, find: Callable[[], Heap | None]) -> None:
+def offer(identity: int, life: int, find: Callable[[], Heap | None]) -> None:
     """Hand a heap over on request. /proc hides the descriptors of a process that is not dumpable."""
     from .._system import handover
 
@@ -42,20 +52,23 @@ def offer(identity: int, find: Callable[[], Heap | None]) -> None:
         heap = find()
         return None if heap is None else heap.reopen()
 
-    handover.offer(_name(identity, os.getpid()), provide)
+    handover.offer(_name(identity, life), provide)
 
 
-def _name(identity: int, pid: int) -> str:
-    return f"{identity:016x}-{pid}"
+def _name(identity: int, life: int) -> str:
+    return f"{identity:016x}-{life}"
 
 
-def _descriptors(identity: int, pid: int, descriptor: int) -> Generator[int, None, None]:
+def _descriptors(origin: Origin, home: Heap | None) -> Generator[int, None, None]:
     """Yields descriptors that may be the heap, each open until the next step."""
     from .._system import handover
 
-    yield from _open_if_heap(f"/proc/{pid}/fd/{descriptor}", identity)
+    identity = origin.heap
+    yield from _open_if_heap(f"/proc/{origin.pid}/fd/{origin.descriptor}", identity)
+    if home is not None and (shelved := home.shelved(identity)) is not None:
+        yield from _closing(shelved)
     with _unless_out_of_files():
-        if (handed := handover.fetch(_name(identity, pid), b"heap")) is not None:
+        if (handed := handover.fetch(_name(identity, origin.life), b"heap")) is not None:
             yield from _closing(handed)
     for process in filter(str.isdigit, os.listdir("/proc")):
         with _unless_out_of_files():

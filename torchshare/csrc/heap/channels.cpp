@@ -3,12 +3,14 @@
 
 namespace torchshare::heap {
 
-Index Heap::add_channel(uint64_t inode) {
+Index Heap::add_channel(uint64_t inode, uint64_t stands_for) {
   const Index index = table_.take();
   Record& channel = table_[index];
   channel.inode() = inode;
   channel.last_look() = 0;
   channel.keeps_unread = false;
+  channel.forwards() = false;
+  channel.stands_for = stands_for;
   channel.unread.first = kNone;
   channel.unread.last = kNone;
   commit(index, Kind::Channel);
@@ -19,7 +21,7 @@ Index Heap::add_channel(uint64_t inode) {
 Hold Heap::open_channel(uint64_t inode) {
   Lock lock(*this);
   make_ready();
-  return hold(add_channel(inode), nullptr);
+  return hold(add_channel(inode, 0), nullptr);
 }
 
 void Heap::keep_unread(Index channel) {
@@ -29,10 +31,14 @@ void Heap::keep_unread(Index channel) {
 
 Seat Heap::reserve_seat() {
   Lock lock(*this);
+  return add_seat(0, 0);
+}
+
+Seat Heap::add_seat(uint64_t inode, uint64_t stands_for) {
   make_ready();
   Birth birth = give_birth();
   const uint32_t seat = claim_slot(State::Seat, birth.life);
-  const Index channel = add_channel(0);
+  const Index channel = add_channel(inode, stands_for);
   add_holder(seat, channel);
   return {std::move(birth.description), name_of({channel, table_[channel].serial})};
 }
@@ -52,10 +58,10 @@ Ticket Heap::stage(Reference target) {
   return {id(), self, target, pid_, file_.descriptor(), life_};
 }
 
-void Heap::post(const Ticket* tickets, size_t count, const ChannelName& name) {
+void Heap::post(const Ticket* tickets, size_t count, const ChannelName& channel) {
+  const ChannelName name = guest_ && channel.heap != id() ? stand_in_for(channel) : channel;
   Lock lock(*this);
-  const bool known = name.heap == id() && table_.matches(name.index, name.serial) &&
-                     table_[name.index].kind == Kind::Channel;
+  const bool known = is_channel(name);
   for (const Ticket* ticket = tickets; ticket != tickets + count; ++ticket) {
     const Index index = ticket->self.index;
     if (!is_ticket(*ticket) || table_[index].stager() == kPosted) continue;
@@ -64,6 +70,16 @@ void Heap::post(const Ticket* tickets, size_t count, const ChannelName& name) {
     table_[index].stager() = kPosted;  // COMMIT
     if (known) table_.push(table_[name.index].unread, index);
   }
+}
+
+bool Heap::is_channel(const ChannelName& name) const {
+  return name.heap == id() && table_.matches(name.index, name.serial) && table_[name.index].kind == Kind::Channel;
+}
+
+// Whether a channel has to stay without a holder or a ticket to it, because messages on it may still be loaded.
+bool Heap::outlasts_its_pins(Index index) const {
+  Record& channel = table_[index];
+  return channel.unread.first != kNone || (channel.forwards() && channel.keeps_unread);
 }
 
 bool Heap::is_ticket(const Ticket& ticket) const {

@@ -26,19 +26,11 @@ uint64_t soft_limit(int resource) {
   throw Error(text);
 }
 
-// A program that closed a standard stream expects to reopen it, and libraries write to it regardless.
-Descriptor above_standard_streams(Descriptor descriptor) {
-  if (descriptor.get() > STDERR_FILENO) return descriptor;
-  Descriptor moved(fcntl(descriptor.get(), F_DUPFD_CLOEXEC, STDERR_FILENO + 1));
-  if (!moved) fail("open the shared heap");
-  return moved;
-}
-
 Descriptor open_again(int descriptor) {
   const std::string path = "/proc/self/fd/" + std::to_string(descriptor);
-  Descriptor result(::open(path.c_str(), O_RDWR | O_CLOEXEC));
+  Descriptor result = above_standard_streams(Descriptor(::open(path.c_str(), O_RDWR | O_CLOEXEC)));
   if (!result) fail("open the shared heap through /proc");
-  return above_standard_streams(std::move(result));
+  return result;
 }
 
 struct flock byte_of(uint64_t life) {
@@ -56,7 +48,7 @@ bool allocate(int descriptor, int mode, uint64_t offset, uint64_t size) {
 
 }  // namespace
 
-File::File(Descriptor descriptor) : descriptor_(above_standard_streams(std::move(descriptor))) {
+File::File(Descriptor descriptor) : descriptor_(std::move(descriptor)) {
   struct stat status;
   if (fstat(descriptor_.get(), &status) != 0) fail("inspect the shared heap");
   device_ = status.st_dev;
@@ -70,7 +62,7 @@ File::~File() {
 File File::create(uint64_t id) {
   char name[32];
   std::snprintf(name, sizeof name, "torchshare-%016" PRIx64, id);
-  Descriptor descriptor(memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING));
+  Descriptor descriptor = above_standard_streams(Descriptor(memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING)));
   if (!descriptor) fail("create the shared heap (memfd_create)");
   fcntl(descriptor.get(), F_ADD_SEALS, F_SEAL_SHRINK);  // a shorter file would mean SIGBUS
   return File(std::move(descriptor));

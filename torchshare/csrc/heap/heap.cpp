@@ -130,7 +130,7 @@ void Heap::make_room(uint64_t length) {
     sweep_due = header_.grown_since_sweep >= kGrowthPerSweep + header_.member_end * kGrowthPerSweepPerMember;
     check_due = checks_memory_ && header_.grown_since_check >= kGrowthPerCheck;
   }
-  if (over_limit || sweep_due) sweep(over_limit);
+  if (over_limit || sweep_due) take_back(over_limit);
   if (!check_due) return;
 
   Room room = memory_room();
@@ -248,7 +248,7 @@ void Heap::settle(Index index) {
     header_.used_bytes -= record.size;
     header_.blocks -= 1;
     space_.free(index);
-  } else if (record.kind == Kind::Channel && record.unread.first == kNone) {
+  } else if (record.kind == Kind::Channel && !outlasts_its_pins(index)) {
     table_.remove(header_.channels, index);
     table_.give_back(index);
   }
@@ -270,10 +270,11 @@ void Heap::release(Index index) noexcept try {
         reap_dead_holders(index);
       }
     }
+    sweep_now = !block && table_[index].forwards();
     remove_holder(me_, index);
     if (!block && orphaned(index)) {
       header_.orphaned_since_sweep += unread_bytes(index);
-      sweep_now = header_.orphaned_since_sweep >= kReleasePerProbe;
+      sweep_now |= header_.orphaned_since_sweep >= kReleasePerProbe;
     }
   }
   sweep_now ? sweep(false) : sweep_if_due();

@@ -1,13 +1,14 @@
 // One process's membership of a heap. layout.h states the rules that the comments here name.
 //
 // Any thread may call any method. The methods are in heap.cpp (locking, blocks and holds), channels.cpp
-// (tickets), members.cpp (joining, forking, dying), sweep.cpp and recovery.cpp.
+// (tickets), members.cpp (joining, forking, dying), sweep.cpp, forwarding.cpp and recovery.cpp.
 #pragma once
 
 #include <memory>
 #include <mutex>
 
 #include "lock.h"
+#include "shelf.h"
 #include "space.h"
 #include "ticket.h"
 
@@ -64,11 +65,17 @@ class Heap {
   // A ticket for `target`, which this process holds. It ends with this process unless it is posted (STAGED).
   Ticket stage(Reference target);
   // Makes staged tickets unread tickets of the channel, and skips all others, such as those of another heap.
-  // A channel that is unknown or gone means none.
+  // A channel that is unknown or gone means none. A guest may name a channel of its own family's heap.
   void post(const Ticket* tickets, size_t count, const ChannelName& channel);
   // A ticket that was redeemed before still gives its target, while anything else pins that.
   Hold redeem(const Ticket& ticket);
   void cancel(const Ticket& ticket);
+
+  // The family's shelf (shelf.h). A forked child inherits it, and any other child adopts its two descriptors.
+  std::vector<int> open_shelf();
+  void adopt_shelf(Descriptor in, Descriptor out);
+  // A descriptor of the heap with that id, if the shelf has one.
+  Descriptor shelved(uint64_t other_id);
 
   void set_limits(uint64_t max_bytes, uint64_t max_idle_bytes);
   // Whether this process refuses a block for which the machine or its cgroup has no memory. By default it does.
@@ -78,6 +85,11 @@ class Heap {
   void sweep(bool thorough);
   // Whether a process of the heap's own family lives, other than this one.
   bool has_family() const;
+  // Whether any unread or staged message has a block.
+  bool has_tickets() const { return header_.tickets != 0; }
+  // For the heap of another family: sweeps, and returns whether that family has ended. If so, nobody will
+  // allocate again, and no idle memory is kept from now on.
+  bool wind_down(bool thorough);
   // This process's life, which its tickets name as their sender.
   Life life();
   Stats stats();
@@ -110,6 +122,7 @@ class Heap {
 
   Heap(File file, bool guest);
   static std::mutex& process_mutex();
+  static Heap* family_heap();
   static void before_fork() noexcept;
   static void after_fork_in_parent() noexcept;
   static void after_fork_in_child() noexcept;
@@ -119,7 +132,10 @@ class Heap {
   void merge_free_ranges();
   void pay(Debt debt) noexcept;
   void sweep_if_due();
+  void take_back(bool thorough);
   bool drop_orphans(bool thorough);
+  ChannelName stand_in_for(const ChannelName& name);
+  void clear_shelf(bool thorough);
   void enter_child() noexcept;
 
   // These need no lock on the heap.
@@ -138,7 +154,10 @@ class Heap {
   void add_holder(uint32_t member, Index index);
   void remove_holder(uint32_t member, Index index);
   void settle(Index index);
-  Index add_channel(uint64_t inode);
+  Index add_channel(uint64_t inode, uint64_t stands_for);
+  Seat add_seat(uint64_t inode, uint64_t stands_for);
+  bool is_channel(const ChannelName& name) const;
+  bool outlasts_its_pins(Index channel) const;
   bool orphaned(Index channel) const;
   uint64_t unread_bytes(Index channel) const;
   std::vector<Reference> orphans_worth_a_look(bool thorough);
@@ -160,6 +179,7 @@ class Heap {
   Header& header_;
   Space space_;
   SharedMutex mutex_;
+  Shelf shelf_;
 
   const bool guest_;
   std::atomic<bool> checks_memory_ = true;

@@ -96,8 +96,11 @@ struct alignas(64) Record {
   Cell<uint64_t> offset;    // within its segment
   Cell<uint64_t> size;
   Cell<uint32_t> holders, tickets;  // how many pins of each kind
-  Links neighbours;                 // the ranges on either side, in the segment
-  Links peers;                      // a bin, a list of tickets, or the channels, cooling or unused records
+  union {
+    Links neighbours;           // of a range: those on either side, in the segment
+    Cell<uint64_t> stands_for;  // truth, of a channel: which channel of another heap it stands in for, or 0
+  };
+  Links peers;  // a bin, a list of tickets, or the channels, cooling or unused records
   union {
     Links age;    // of a warm range
     List unread;  // of a channel: the tickets that travel on it
@@ -106,9 +109,10 @@ struct alignas(64) Record {
     } ticket;
   };
 
-  // A channel has no range, and uses these two fields for its own ends.
+  // A channel has no range, and uses these fields for its own ends.
   Cell<uint64_t>& inode() { return offset; }    // truth: of the receiving end; 0 for a child's start-up
   Cell<uint64_t>& last_look() { return size; }  // when /proc last showed an orphan's end to be open, or 0
+  Cell<uint32_t>& forwards() { return slack; }  // truth: another heap has a stand-in for it (forwarding.cpp)
   // Nor has a ticket.
   Cell<uint16_t>& stager() { return segment; }  // truth: the member that it belongs to, or kPosted
   // A cooling range is never referred to, and so needs no serial.
@@ -129,7 +133,8 @@ struct Segment {
   Cell<Index> first;            // its first range
 };
 
-// A seat stands in for a spawned child until it has read its arguments.
+// A seat stands in for a spawned child until it has read its arguments, or for another family that
+// forwards this heap's blocks.
 enum class State : uint8_t { Free, Process, Seat, Immortal };
 
 // Each member has a cache line of its own, because every message changes its list.

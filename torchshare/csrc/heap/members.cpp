@@ -27,6 +27,13 @@ std::mutex& Heap::process_mutex() {
   return *mutex;
 }
 
+// The heap that this process has made or joined last, other than as a guest. Its owner keeps it for good.
+Heap* Heap::family_heap() {
+  std::lock_guard lock(process_mutex());
+  const auto found = std::find_if(attached().rbegin(), attached().rend(), [](Heap* heap) { return !heap->guest_; });
+  return found != attached().rend() ? *found : nullptr;
+}
+
 std::unique_ptr<Heap> Heap::create() {
   uint64_t id;
   if (uninterrupted([&] { return getrandom(&id, sizeof id, 0); }) != sizeof id) {
@@ -154,6 +161,7 @@ void Heap::enter_child() noexcept {
     child_ = std::move(birth);
     table_.copy_holds(me_, child_slot_);
     table_.for_each_hold(me_, [&](Index index) { table_[index].holders += 1; });
+    if (!guest_) shelf_.open();
   } catch (const std::exception&) {
     header_.members[me_].state = State::Immortal;  // DOUBT
     for (uint32_t& count : holds_) count += count != 0;

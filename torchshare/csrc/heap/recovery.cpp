@@ -25,7 +25,7 @@ void Heap::rebuild() {
     } else if (record.kind == Kind::Cooling) {
       taken.push_back(index);
       table_.push(header_.cooling, index);
-    } else if (record.kind == Kind::Channel && (pinned || record.unread.first != kNone)) {
+    } else if (record.kind == Kind::Channel && (pinned || outlasts_its_pins(index))) {
       table_.push(header_.channels, index);
     } else if (record.kind != Kind::Ticket && record.kind != Kind::Unused) {
       record.kind = Kind::Unused;  // COMMIT

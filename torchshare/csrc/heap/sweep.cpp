@@ -27,6 +27,11 @@ void Heap::sweep_if_due() {
 
 void Heap::sweep(bool thorough) {
   header_.last_sweep = milliseconds_now();
+  take_back(thorough);
+  clear_shelf(thorough);
+}
+
+void Heap::take_back(bool thorough) {
   std::vector<uint32_t> dead;  // found without the lock, since each member takes a system call
   for (uint32_t member = 0; member < header_.member_end; ++member) {
     if (is_dead(member)) dead.push_back(member);

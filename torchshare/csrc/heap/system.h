@@ -1,6 +1,7 @@
 // Errors, and owners for what the kernel hands out.
 #pragma once
 
+#include <fcntl.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -43,6 +44,13 @@ class Descriptor {
  private:
   int number_;
 };
+
+// A program that closed a standard stream expects to reopen it, and libraries write to it regardless. The result
+// is empty, with errno set, if the descriptor is empty or cannot be moved.
+inline Descriptor above_standard_streams(Descriptor descriptor) {
+  if (!descriptor || descriptor.get() > STDERR_FILENO) return descriptor;
+  return Descriptor(fcntl(descriptor.get(), F_DUPFD_CLOEXEC, STDERR_FILENO + 1));
+}
 
 class Mapping {
  public:

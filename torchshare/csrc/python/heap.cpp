@@ -4,7 +4,7 @@
 #include <structmember.h>
 #include <sys/prctl.h>
 
-#include <cstring>
+#include <algorithm>
 
 #include "../heap/heap.h"
 
@@ -12,20 +12,48 @@ namespace torchshare::python {
 namespace {
 
 using heap::Heap;
+using K = unsigned long long;  // what the format "K" takes
 
 // Below this a copy takes less time than handing the GIL over.
 constexpr uint64_t kSmallestWithoutGil = 256 << 10;
 
-PyTypeObject* heap_type;
+constexpr uint64_t kMillisecondsPerVisit = 200;
 
-PyObject* wrap_heap(std::unique_ptr<Heap> heap) {
+PyTypeObject* heap_type;
+PyObject* other_heaps;  // by id; the package adds to it
+uint64_t last_visit;
+
+PyObject* wrap_heap(std::unique_ptr<Heap> heap, bool guest) {
   auto holds = std::make_unique<std::vector<HoldObject*>>();
   auto* self = make<HeapObject>(heap_type);
   if (!self) return nullptr;
   self->id = heap->id();
+  self->guest = guest;
   self->heap = heap.release();
   self->holds = holds.release();
   return object(self);
+}
+
+bool holds_a_block(const HeapObject* self) {
+  const auto is_block = [](const HoldObject* hold) { return hold && hold->hold.address; };
+  return self->hold_count != 0 && std::any_of(self->holds->begin(), self->holds->end(), is_block);
+}
+
+// Takes the heaps that nobody needs any more out of `other_heaps`. It runs no Python code and keeps the GIL, so
+// it is safe inside a garbage collection.
+void visit_other_heaps(bool thorough) {
+  last_visit = heap::milliseconds_now();
+  std::vector<PyObject*> unneeded;
+  Py_ssize_t position = 0;
+  for (PyObject *id, *value; PyDict_Next(other_heaps, &position, &id, &value);) {
+    auto* other = reinterpret_cast<HeapObject*>(value);
+    try {
+      if (other->heap->wind_down(thorough) && !holds_a_block(other) && !other->heap->has_tickets()) unneeded.push_back(id);
+    } catch (const heap::Error&) {
+      // A later visit tries again.
+    }
+  }
+  for (PyObject* id : unneeded) PyDict_DelItem(other_heaps, id);
 }
 
 // Heap
@@ -101,7 +129,6 @@ PyObject* heap_stats(HeapObject* self, PyObject*) {
   return guarded([&] {
     heap::Stats s;
     without_gil([&] { s = self->heap->stats(); });
-    using K = unsigned long long;
     return Py_BuildValue("{sKsKsKsKsKsKsKsKsK}", "used_bytes", K(s.used_bytes), "idle_bytes", K(s.idle_bytes),
                          "resident_bytes", K(s.resident_bytes), "blocks", K(s.blocks), "tickets", K(s.tickets),
                          "members", K(s.members), "guests", K(s.guests), "max_bytes", K(s.max_bytes),
@@ -118,23 +145,66 @@ PyObject* heap_trim(HeapObject* self, PyObject*) {
 
 PyObject* heap_can_punch(HeapObject* self, PyObject*) { return PyBool_FromLong(self->heap->can_punch()); }
 
-PyObject* heap_in_use(HeapObject* self, PyObject*) {
-  for (const HoldObject* hold : *self->holds) {
-    if (hold && hold->hold.address) Py_RETURN_TRUE;
-  }
-  Py_RETURN_FALSE;
+PyObject* heap_in_use(HeapObject* self, PyObject*) { return PyBool_FromLong(holds_a_block(self)); }
+
+PyObject* heap_sweep(HeapObject* self, PyObject*) {
+  return guarded([&] {
+    without_gil([&] { self->heap->sweep(false); });
+    Py_RETURN_NONE;
+  });
+}
+
+PyObject* heap_set_memory_check(HeapObject* self, PyObject* wanted) {
+  self->heap->set_memory_check(wanted == Py_True);
+  Py_RETURN_NONE;
+}
+
+PyObject* heap_has_family(HeapObject* self, PyObject*) { return PyBool_FromLong(self->heap->has_family()); }
+
+PyObject* heap_life(HeapObject* self, PyObject*) {
+  return guarded([&] { return PyLong_FromUnsignedLongLong(self->heap->life()); });
+}
+
+PyObject* heap_open_shelf(HeapObject* self, PyObject*) {
+  return guarded([&] {
+    const std::vector<int> ends = self->heap->open_shelf();
+    return ends.empty() ? PyTuple_New(0) : Py_BuildValue("ii", ends[0], ends[1]);
+  });
+}
+
+PyObject* heap_adopt_shelf(HeapObject* self, PyObject* arguments) {
+  int in, out;
+  if (!PyArg_ParseTuple(arguments, "ii", &in, &out)) return nullptr;
+  self->heap->adopt_shelf(heap::Descriptor(in), heap::Descriptor(out));
+  Py_RETURN_NONE;
+}
+
+PyObject* heap_shelved(HeapObject* self, PyObject* number) {
+  const uint64_t id = PyLong_AsUnsignedLongLong(number);
+  if (PyErr_Occurred()) return nullptr;
+  return guarded([&] {
+    heap::Descriptor descriptor = self->heap->shelved(id);
+    return descriptor ? PyLong_FromLong(descriptor.release()) : Py_NewRef(Py_None);
+  });
 }
 
 // Functions
 
 PyObject* create(PyObject*, PyObject*) {
-  return guarded([] { return wrap_heap(Heap::create()); });
+  return guarded([] { return wrap_heap(Heap::create(), false); });
 }
 
 PyObject* attach(PyObject*, PyObject* arguments) {
   int descriptor, guest = false;
   if (!PyArg_ParseTuple(arguments, "i|p", &descriptor, &guest)) return nullptr;
-  return guarded([&] { return wrap_heap(Heap::attach(descriptor, guest)); });
+  return guarded([&] { return wrap_heap(Heap::attach(descriptor, guest), guest); });
+}
+
+PyObject* forget_abandoned(PyObject*, PyObject* thorough) {
+  return guarded([&] {
+    visit_other_heaps(thorough == Py_True);
+    Py_RETURN_NONE;
+  });
 }
 
 PyObject* is_dumpable(PyObject*, PyObject*) { return PyBool_FromLong(prctl(PR_GET_DUMPABLE) == 1); }
@@ -142,7 +212,7 @@ PyObject* is_dumpable(PyObject*, PyObject*) { return PyBool_FromLong(prctl(PR_GE
 PyObject* origin(PyObject*, PyObject* bytes) {
   return guarded([&] {
     const heap::Ticket ticket = decode(bytes);
-    return Py_BuildValue("Kii", static_cast<unsigned long long>(ticket.heap), ticket.pid, ticket.descriptor);
+    return Py_BuildValue("KiiK", K(ticket.heap), ticket.pid, ticket.descriptor, K(ticket.sender));
   });
 }
 
@@ -158,6 +228,13 @@ PyMethodDef heap_methods[] = {
     method("trim", heap_trim, METH_NOARGS),
     method("can_punch", heap_can_punch, METH_NOARGS),
     method("in_use", heap_in_use, METH_NOARGS),
+    method("sweep", heap_sweep, METH_NOARGS),
+    method("set_memory_check", heap_set_memory_check, METH_O),
+    method("has_family", heap_has_family, METH_NOARGS),
+    method("life", heap_life, METH_NOARGS),
+    method("open_shelf", heap_open_shelf, METH_NOARGS),
+    method("adopt_shelf", heap_adopt_shelf, METH_VARARGS),
+    method("shelved", heap_shelved, METH_O),
     {},
 };
 PyMemberDef heap_members[] = {{"id", T_ULONGLONG, offsetof(HeapObject, id), READONLY, nullptr}, {}};
@@ -171,6 +248,7 @@ PyType_Slot heap_slots[] = {
 PyMethodDef heap_functions[] = {
     method("create", create, METH_NOARGS),
     method("attach", attach, METH_VARARGS),
+    method("forget_abandoned", forget_abandoned, METH_O),
     method("is_dumpable", is_dumpable, METH_NOARGS),
     method("origin", origin, METH_O),
     {},
@@ -178,8 +256,17 @@ PyMethodDef heap_functions[] = {
 
 }  // namespace
 
+void after_release(HeapObject* heap) try {
+  if (PyDict_Size(other_heaps) == 0) return;
+  const bool last_of_ended = heap->guest && heap->hold_count == 0 && !heap->heap->has_family();
+  if (last_of_ended || heap::milliseconds_now() - last_visit >= kMillisecondsPerVisit) visit_other_heaps(false);
+} catch (const std::bad_alloc&) {
+  // A later visit tries again.
+}
+
 int add_heap(PyObject* module) {
   const bool added = (heap_type = add_type(module, "torchshare._native.Heap", sizeof(HeapObject), heap_slots)) &&
+                     (other_heaps = PyDict_New()) && PyModule_AddObjectRef(module, "other_heaps", other_heaps) == 0 &&
                      PyModule_AddIntConstant(module, "MAX_MEMBERS", heap::kMaxMembers) == 0 &&
                      PyModule_AddIntConstant(module, "MAX_RECORDS", heap::kMaxChunks * heap::kChunkRecords) == 0;
   return added ? PyModule_AddFunctions(module, heap_functions) : -1;

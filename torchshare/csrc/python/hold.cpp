@@ -11,7 +11,9 @@ PyTypeObject* hold_type;
 void hold_dealloc(HoldObject* self) {
   const heap::Index index = self->hold.record.index;
   (*self->heap->holds)[index] = nullptr;
+  self->heap->hold_count -= 1;
   self->heap->heap->release(index);
+  after_release(self->heap);
   Py_XDECREF(self->wrapper);
   Py_XDECREF(self->keepsake);
   Py_DECREF(object(self->heap));
@@ -109,6 +111,7 @@ PyObject* wrap(HeapObject* owner, const heap::Hold& hold) {
     throw;
   }
   Py_INCREF(object(owner));
+  owner->hold_count += 1;
   self->heap = owner;
   self->hold = hold;
   return object(holds[index] = self);

@@ -16,6 +16,8 @@ struct HeapObject {
   heap::Heap* heap;
   std::vector<HoldObject*>* holds;  // by record; borrowed, and only touched with the GIL
   unsigned long long id;
+  size_t hold_count;
+  bool guest;
 };
 
 struct HoldObject {
@@ -28,6 +30,9 @@ struct HoldObject {
 
 // Takes over `hold`. A record has one object in a process, however often it is held.
 PyObject* wrap(HeapObject* owner, const heap::Hold& hold);
+
+// Called when a hold on `heap` has been dropped. Now and then it lets go of other families' heaps.
+void after_release(HeapObject* heap);
 
 // Runs `body`, and turns what it throws into a Python exception. It lets through the unwinding with
 // which Python ends a daemon thread that asks for the GIL at exit.
