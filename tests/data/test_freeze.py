@@ -1,0 +1,306 @@
+"""What freeze() returns, in the process that made it."""
+
+import collections
+import copy
+import dataclasses
+import datetime
+import decimal
+import enum
+import fractions
+import io
+import os
+import pathlib
+import pickle
+import sys
+import threading
+import uuid
+import weakref
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+import torchshare
+from torchshare import TorchShareError, freeze
+from torchshare._data import progress
+
+from ..support import needs_heap, settled
+
+ARRAYS = {
+    "plain": np.arange(24.0).reshape(2, 3, 4),
+    "fortran": np.asfortranarray(np.arange(12).reshape(3, 4)),
+    "strided": np.arange(40).reshape(5, 8)[::-2, 1::3],
+    "big-endian": np.arange(5, dtype=">i4"),
+    "scalar": np.array(3.5),
+    "empty": np.empty((0, 3)),
+    "text": np.array(["a", "long one"]),
+    "dates": np.array(["2020-01-02", "NaT"], "datetime64[D]"),
+    "padded": np.array([(1, 2.5), (3, 4.5)], np.dtype([("a", "u1"), ("b", "f8")], align=True)),
+    "recarray": np.rec.fromarrays([[1, 2], [0.5, 1.5]], names="a,b"),
+}
+
+
+class Colour(enum.Enum):
+    RED = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Point:
+    x: float
+    note: str = dataclasses.field(default="", compare=False)
+
+
+class Caseless(str):
+    def __eq__(self, other):
+        return self.lower() == other.lower()
+
+    def __hash__(self):
+        return hash(self.lower())
+
+
+@pytest.mark.parametrize("name", ARRAYS)
+def test_an_array_keeps_its_data_and_cannot_be_made_writable(name):
+    array = ARRAYS[name]
+    frozen = freeze(array)
+    assert (type(frozen), frozen.dtype, frozen.shape) == (type(array), array.dtype, array.shape)
+    assert frozen.tolist() == array.tolist() and frozen.flags.fnc == array.flags.fnc
+    assert not frozen.flags.writeable and not np.shares_memory(frozen, array)
+    with pytest.raises(ValueError, match="WRITEABLE"):
+        frozen.flags.writeable = True
+    assert freeze(frozen) is frozen and frozen.copy().flags.writeable
+
+
+def test_a_memmap_becomes_a_plain_array(tmp_path):
+    np.save(tmp_path / "a.npy", np.arange(5))
+    frozen = freeze(np.load(tmp_path / "a.npy", mmap_mode="r"))
+    assert type(frozen) is np.ndarray and frozen.tolist() == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("given_as", [list, tuple, iter, collections.deque])
+def test_a_sequence_behaves_like_its_list(given_as):
+    items = [{"i": i, "pad": "x" * 3000} for i in range(1000)]  # several chunks
+    frozen = freeze(given_as(items))
+    assert isinstance(frozen, Sequence) and len(frozen) == 1000 and list(frozen) == items == frozen
+    assert frozen[-1] == items[-1] and frozen[np.int64(5)] == frozen[torch.tensor(5)] == items[5]
+    assert frozen[900:100:-7][3:] == items[900:100:-7][3:] and frozen != items[1:]
+    assert list(reversed(frozen)) == items[::-1] and frozen.index(items[7]) == 7 and items[9] in frozen
+    assert freeze(frozen) is copy.deepcopy(frozen) is copy.copy(frozen) is frozen
+    for index in 1000, -1001:
+        with pytest.raises(IndexError, match="1000 frozen items"):
+            frozen[index]
+    with pytest.raises(TypeError, match="integer or a slice"):
+        frozen["i"]
+    with pytest.raises(TypeError):
+        frozen[0] = 1
+
+
+def test_nothing_can_be_frozen_too():
+    assert list(freeze([])) == [] and dict(freeze({})) == {} and 1 not in freeze({})
+
+
+def test_each_access_gives_a_private_copy():
+    frozen = freeze([{"list": [1], "array": np.zeros(3), "tensor": torch.zeros(3)}])
+    first = frozen[0]
+    first["list"].append(2)
+    first["array"] += 1
+    first["tensor"] += 1
+    second = frozen[0]
+    assert second["list"] == [1] and not second["array"].any() and not second["tensor"].any()
+    assert not second["tensor"].is_shared()
+
+
+def test_items_keep_their_kind():
+    noted = torch.ones(2)
+    noted.note = "kept"
+    tensors = [
+        torch.arange(6.0).reshape(2, 3).t(),
+        torch.ones(1, 2, 3, 4).to(memory_format=torch.channels_last),
+        torch.tensor([1 + 2j]).conj(),
+        torch.ones(3, dtype=torch.bfloat16, requires_grad=True),
+        torch.ones(1).expand(4),
+        torch.empty(0, 2),
+        torch.tensor(True),
+        torch.eye(2).to_sparse(),
+        torch.nn.Parameter(torch.ones(2)),
+        noted,
+    ]
+    image, frame = Image.new("RGB", (3, 2), "red"), pd.DataFrame({"a": [1, 2], "b": ["x", "y"]})
+    *copies, image_copy, frame_copy = freeze([*tensors, image, frame])
+    for got, tensor in zip(copies, tensors, strict=True):
+        torch.testing.assert_close(got, tensor, rtol=0, atol=0)
+        assert (type(got), got.requires_grad) == (type(tensor), tensor.requires_grad)
+    assert copies[1].is_contiguous(memory_format=torch.channels_last) and copies[-1].note == "kept"
+    assert image_copy.tobytes() == image.tobytes() and frame_copy.equals(frame)
+
+
+@needs_heap
+def test_the_rows_of_a_tensor_do_not_each_hold_all_of_it():
+    table, before = torch.randn(200, 1000), settled().used_bytes
+    rows = freeze(list(table))
+    assert settled().used_bytes - before < 1.2 * table.nbytes and torch.equal(rows[77], table[77])
+
+
+def test_an_iterator_is_never_held_whole():
+    alive, most = weakref.WeakSet(), []
+
+    def points():
+        for i in range(100):
+            alive.add(point := Point(i))
+            most.append(len(alive))
+            yield point
+
+    assert freeze(points())[99] == Point(99) and max(most) <= 2
+
+
+_atoms = st.none() | st.booleans() | st.integers(-3, 3) | st.integers() | st.floats(allow_nan=False)
+_keys = st.recursive(
+    _atoms | st.text(max_size=2) | st.binary(max_size=1),
+    lambda inner: st.tuples(inner, inner) | st.frozensets(inner, max_size=2),
+    max_leaves=3,
+)
+
+
+@given(st.dictionaries(_keys, st.integers()), st.lists(_keys))
+def test_a_mapping_answers_as_its_dict_does(data, probes):
+    frozen = freeze(data)
+    assert isinstance(frozen, Mapping) and frozen == data and list(frozen.items()) == list(data.items())
+    assert list(frozen.values()) == list(data.values()) and list(reversed(frozen)) == list(reversed(data))
+    for key in [*data, *probes]:
+        assert (key in frozen, frozen.get(key)) == (key in data, data.get(key))
+
+
+_UTC, _EAST = datetime.UTC, datetime.timezone(datetime.timedelta(hours=2))
+EQUAL_KEYS = [
+    [1, 1.0, True, np.int8(1), np.float32(1), np.True_, 1 + 0j],
+    [0.5, decimal.Decimal("0.5"), fractions.Fraction(1, 2)],
+    [-1, -1.0, np.int64(-1)],
+    [2**70, float(2**70)],
+    ["name\ud800", np.str_("name\ud800")],
+    [b"name", np.bytes_(b"name")],
+    [(1, ("a", None)), (True, (np.str_("a"), None))],
+    [frozenset({1, "a"}), frozenset({"a", 1.0})],
+    [datetime.datetime(2020, 1, 2, 3), pd.Timestamp("2020-01-02 03:00"), np.datetime64("2020-01-02T03")],
+    [datetime.datetime(2020, 1, 2, 3, tzinfo=_UTC), datetime.datetime(2020, 1, 2, 5, tzinfo=_EAST)],
+    [Point(1, "a"), Point(1.0, "b")],
+    [datetime.date(2020, 1, 2)],
+    [pathlib.Path("a/b"), pathlib.PurePosixPath("a//b")],
+    [uuid.UUID(int=5)],
+    [Colour.RED],
+    [Point],
+]
+
+
+@pytest.mark.parametrize("keys", EQUAL_KEYS, ids=lambda keys: type(keys[0]).__name__)
+def test_equal_keys_find_the_same_value(keys):
+    for stored in keys:
+        plain = {**{f"other {i}": i for i in range(9)}, stored: "found"}
+        frozen = freeze(plain)
+        assert frozen[stored] == "found" and [frozen.get(k) for k in keys] == [plain.get(k) for k in keys]
+
+
+def test_keys_whose_hashes_collide_stay_apart():
+    data = {-1: "a", -2: "b", 5: "c", 5 + sys.hash_info.modulus: "d", "x": "e", b"x": "f"}
+    assert {key: freeze(data)[key] for key in data} == data
+
+
+def test_a_look_up_with_an_unusual_key():
+    frozen = freeze({"a": 1})
+    assert frozen[Caseless("A")] == frozen[collections.UserString("a")] == 1 and object() not in frozen
+    with pytest.raises(KeyError, match="b"):
+        frozen["b"]
+    with pytest.raises(TypeError, match="unhashable"):
+        frozen[["a"]]
+
+
+@pytest.mark.parametrize(
+    "data, remedy",
+    [
+        (torch.ones(2), "torchshare.share"),
+        ("text", "splitlines"),
+        (b"bytes", "frombuffer"),
+        (pd.DataFrame({"a": [1]}), "to_dict"),
+        ({1, 2}, r"iter\(data\)"),
+        (3, r"freeze\(\[data\]\)"),
+        (np.array([{}, []], object), "tolist"),
+        (np.ma.masked_array([1, 2], [0, 1]), "would lose what MaskedArray adds"),
+        ({object(): 1}, "hash of object may differ"),
+        ({(1, Caseless("a")): 1}, "hash of Caseless"),
+        ({float("nan"): 1}, "no copy of it equals"),
+    ],
+)
+def test_what_has_no_frozen_form_gets_a_remedy(data, remedy):
+    with pytest.raises(TypeError, match=remedy):
+        freeze(data)
+
+
+def _broken_source(good):
+    yield from good
+    raise KeyboardInterrupt
+
+
+def test_a_failure_names_its_item_and_leaves_nothing_in_the_heap():
+    good, bad = [bytes(1 << 20)] * 3, {"guard": threading.Lock()}
+    before, kept = settled().used_bytes, []
+    for data, kind, text in [
+        ([*good, bad], TorchShareError, r"item 3: .*lock.* data\[3\]\['guard'\]"),
+        ({**dict(enumerate(good)), "last": bad}, TorchShareError, "the value of the key 'last'"),
+        ([*good, lambda: 1], TorchShareError, "item 3"),
+        (_broken_source(good), KeyboardInterrupt, None),
+    ]:
+        with pytest.raises(kind, match=text) as caught:
+            freeze(data)
+        kept.append(caught)  # as a notebook keeps the last traceback
+        assert settled().used_bytes == before
+
+
+@needs_heap
+def test_a_full_heap_is_an_error_that_leaves_nothing(configure):
+    before = settled().used_bytes
+    configure(max_bytes=before + (3 << 20))
+    with pytest.raises(TorchShareError, match="max_bytes") as caught:
+        freeze([bytes(1 << 20)] * 8)
+    assert caught.value and settled().used_bytes == before
+
+
+@needs_heap
+def test_the_memory_lives_as_long_as_any_view_of_it():
+    before = settled().used_bytes
+    view, part = freeze(np.arange(1000))[10:12], freeze(["a", "b"])[1:]
+    overwriting = [torchshare.empty(1000, dtype=torch.int64).fill_(-1) for _ in range(4)]
+    assert view.tolist() == [10, 11] and part == ["b"]
+    del view, part, overwriting
+    assert settled().used_bytes == before
+
+
+def test_files_hold_plain_data():
+    plain = [[{"t": torch.ones(2)}, 2], {"b": 1, "a": [2]}, np.arange(3)]
+    frozen, saved = list(map(freeze, plain)), io.BytesIO()
+    torch.save(frozen, saved)
+    pickled = pickle.dumps(frozen)
+    assert b"torchshare" not in pickled + saved.getvalue()
+    for loaded in pickle.loads(pickled), torch.load(io.BytesIO(saved.getvalue()), weights_only=False):
+        assert list(map(type, loaded)) == [list, dict, np.ndarray] and repr(loaded) == repr(plain)
+
+
+def test_a_bar_is_drawn_only_on_a_terminal_and_only_when_it_takes_long(monkeypatch):
+    reader, writer = os.openpty()
+    with open(reader, "rb", 0) as screen, open(writer, "w") as terminal:
+        monkeypatch.setattr(sys, "stderr", terminal)
+        freeze([1, 2, 3])
+        monkeypatch.setattr(progress, "_DELAY_S", 0)
+        freeze([1, 2])
+        freeze(i for i in range(7))
+        shown = ""
+        while shown.count("\n") < 2:
+            shown += screen.read(4096).decode()
+    assert (
+        "100% |####################| 2/2 items" in shown and "freeze: 7 items" in shown and "/3" not in shown
+    )
+    monkeypatch.setattr(sys, "stderr", log := io.StringIO())
+    freeze([1, 2])
+    assert log.getvalue() == ""

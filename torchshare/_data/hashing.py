@@ -1,0 +1,80 @@
+"""A hash of a key that is the same in every process, and equal for keys that Python calls equal.
+
+Python's own hash of a number has both properties. Its hash of a string depends on PYTHONHASHSEED, and that of
+None or a class on an address, so those are replaced, also inside tuples.
+"""
+
+import dataclasses
+import datetime
+import enum
+import numbers
+import pathlib
+import types
+import uuid
+import zlib
+from typing import Any
+
+import numpy
+
+_NUMBERS = (numbers.Number, numpy.bool_, datetime.timedelta)
+_NONE = 0x4E6F6E65
+
+
+class NoStableHash(Exception):
+    """The key's class decides equality in a way that is not known here. The argument is that class."""
+
+
+def stable_hash(key: Any) -> int:
+    cls = type(key)
+    if cls is int:
+        return hash(key)
+    if isinstance(key, str) and (cls is str or _compares_natively(cls)):
+        return zlib.crc32(str.encode(key, "utf-8", "surrogatepass"))
+    if isinstance(key, tuple) and _compares_natively(cls):
+        return hash(tuple(map(stable_hash, key)))
+    if isinstance(key, bytes | memoryview) and _compares_natively(cls):
+        return zlib.crc32(bytes(key))
+    if isinstance(key, frozenset) and _compares_natively(cls):
+        return hash(frozenset(map(stable_hash, key)))
+    if isinstance(key, _NUMBERS):
+        return hash(key)
+    return _NONE if key is None else stable_hash(_stand_in(key))
+
+
+def _compares_natively(cls: type) -> bool:
+    """False for a subclass with an `__eq__` of its own, such as a string that ignores case."""
+    return not isinstance(cls.__eq__, types.FunctionType)
+
+
+def _stand_in(key: Any) -> object:
+    """A simpler key, which is equal for any two keys that are equal."""
+    if isinstance(key, numpy.datetime64):
+        return key.astype("datetime64[us]").item()
+    if isinstance(key, datetime.datetime):
+        if key.utcoffset() is not None:
+            return hash(key)  # Python hashes its distance from a fixed time, which is a number
+        return key.toordinal(), key.hour, key.minute, key.second, key.microsecond
+    if isinstance(key, datetime.date):
+        return key.toordinal(), 0, 0, 0, 0
+    if isinstance(key, pathlib.PurePath):
+        return str(key).lower()  # Windows paths ignore case
+    if isinstance(key, uuid.UUID):
+        return key.int
+    if isinstance(key, enum.Enum) and _compares_natively(type(key)):
+        return key.name
+    if isinstance(key, type):
+        return key.__name__
+    if dataclasses.is_dataclass(key) and _has_generated_equality(type(key)):
+        return tuple(getattr(key, field.name) for field in _compared_fields(type(key)))
+    raise NoStableHash(type(key))
+
+
+def _has_generated_equality(cls: type) -> bool:
+    code = getattr(cls.__eq__, "__code__", None)
+    return code is not None and code.co_filename == "<string>"
+
+
+def _compared_fields(cls: type) -> list[dataclasses.Field[Any]]:
+    """A subclass with `eq=False` may add fields, which the `__eq__` that it inherits ignores."""
+    owner = next(base for base in cls.__mro__ if "__eq__" in vars(base))
+    return [field for field in dataclasses.fields(owner) if field.compare]

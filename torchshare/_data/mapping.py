@@ -1,0 +1,145 @@
+"""A frozen mapping: its keys and its values as two frozen sequences, and an index of the keys.
+
+The index is an array of two rows: the keys' hashes in ascending order, and the position of each in the
+sequences. A look-up bisects the hashes, and decodes only the keys whose hash is equal.
+"""
+
+from __future__ import annotations
+
+from array import array
+from bisect import bisect_left
+from collections.abc import ItemsView, Iterator, Mapping, ValuesView
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import numpy
+
+from .._reducers import Reduced
+from .._reducers.frozen import Memory
+from . import progress
+from .hashing import NoStableHash, stable_hash
+from .sequence import FrozenSequence, Writer
+
+_ENTRY_BYTES = 8
+
+
+class FrozenMapping(Mapping[Any, Any]):
+    """A read-only dict in shared memory, from `freeze`. Each access decodes a private copy of the value."""
+
+    def __init__(self, keys: FrozenSequence, values: FrozenSequence, index: Memory) -> None:
+        self._keys, self._values, self._index = keys, values, index
+        rows = numpy.asarray(index).data[: 2 * len(keys) * _ENTRY_BYTES].cast("q")
+        self._hashes, self._positions = rows[: len(keys)], rows[len(keys) :]
+
+    def _find(self, key: object) -> int | None:
+        """The position of `key` in the sequences, or None."""
+        own_hash = hash(key)  # an unhashable key raises, as it does in a dict
+        try:
+            wanted = stable_hash(key)
+        except NoStableHash:
+            if type(key).__eq__ is object.__eq__:
+                return None
+            # An object of any class may claim to equal one of the keys, and only it can tell which.
+            matches = (at for at, other in enumerate(self._keys) if hash(other) == own_hash and other == key)
+            return next(matches, None)
+        hashes = self._hashes
+        for entry in range(bisect_left(hashes, wanted), len(hashes)):
+            if hashes[entry] != wanted:
+                break
+            if self._keys[self._positions[entry]] == key:
+                return self._positions[entry]
+        return None
+
+    def __getitem__(self, key: Any) -> Any:
+        position = self._find(key)
+        if position is None:
+            raise KeyError(key)
+        return self._values[position]
+
+    def __contains__(self, key: object) -> bool:
+        return self._find(key) is not None
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._keys)
+
+    def __reversed__(self) -> Iterator[Any]:
+        return reversed(self._keys)
+
+    def values(self) -> ValuesView[Any]:
+        return _Values(self)
+
+    def items(self) -> ItemsView[Any, Any]:
+        return _Items(self)
+
+    def __repr__(self) -> str:
+        return f"<frozen mapping of {len(self):,} items>"
+
+    def __copy__(self) -> FrozenMapping:
+        return self
+
+    def __deepcopy__(self, memo: object) -> FrozenMapping:
+        return self
+
+    def __reduce__(self) -> Reduced:
+        """A file gets a plain dict, so that it loads without torchshare."""
+        return dict, (), None, None, iter(self.items())
+
+
+# These two read the sequences in order, where the standard views would look each key up.
+class _Values(ValuesView[Any]):
+    _mapping: FrozenMapping
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._mapping._values)
+
+
+class _Items(ItemsView[Any, Any]):
+    _mapping: FrozenMapping
+
+    def __iter__(self) -> Iterator[tuple[Any, Any]]:
+        return zip(self._mapping._keys, self._mapping._values, strict=True)
+
+
+def _reduce(frozen: FrozenMapping) -> Reduced:
+    return FrozenMapping, (frozen._keys, frozen._values, frozen._index)
+
+
+ForkingPickler.register(FrozenMapping, _reduce)
+
+
+def freeze_mapping(data: Mapping[Any, Any]) -> FrozenMapping:
+    hashes = array("q")
+    with (
+        Writer("the key {!r}") as keys,
+        Writer("the value of the key {!r}") as values,
+        progress.shown(data.items(), len(data)) as source,
+    ):
+        for key, value in source:
+            hashes.append(_hash_to_store(key))
+            keys.append(key, key)
+            values.append(value, key)
+        return FrozenMapping(keys.finish(), values.finish(), _index_of(numpy.asarray(hashes)))
+
+
+def _hash_to_store(key: object) -> int:
+    try:
+        result = stable_hash(key)
+    except NoStableHash as error:
+        raise TypeError(
+            f"freeze() cannot index the key {key!r}, since the hash of {error.args[0].__name__} may differ "
+            "between processes. Use strings, numbers or tuples of them as keys."
+        ) from None
+    if key != key:
+        raise TypeError(f"freeze() cannot index the key {key!r}, which no copy of it equals. Leave it out.")
+    return result
+
+
+def _index_of(hashes: numpy.ndarray) -> Memory:
+    order = numpy.argsort(hashes)
+    index = Memory.allocate(2 * len(hashes) * _ENTRY_BYTES)
+    rows = numpy.ndarray((2, len(hashes)), numpy.int64, index.writable())
+    rows[0], rows[1] = hashes[order], order
+    return index

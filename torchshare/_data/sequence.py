@@ -1,0 +1,160 @@
+"""A frozen list: the pickles of its items, packed into chunks of shared memory.
+
+A chunk of n items starts with n + 1 offsets of 8 bytes, and the pickles follow. Each chunk is allocated once
+its items are known, so nothing is copied again as the list grows.
+"""
+
+from __future__ import annotations
+
+import io
+import itertools
+import operator
+from array import array
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, NamedTuple
+
+import numpy
+
+from .._diagnose import add_path
+from .._message import Message
+from .._reducers import Reduced
+from .._reducers.frozen import Memory
+from ..errors import TorchShareError
+from . import items, progress
+
+_OFFSET_BYTES = 8
+_SMALLEST_CHUNK = 1 << 20
+# A chunk is this fraction of all before it. That bounds the private memory in which it is gathered, and
+# keeps the number of chunks logarithmic.
+_GROWTH = 1 / 8
+
+
+class Chunk(NamedTuple):
+    memory: Memory
+    length: int  # in items
+
+
+class FrozenSequence(Sequence[Any]):
+    """A read-only list in shared memory, from `freeze`. Each access decodes a private copy of the item."""
+
+    def __init__(self, chunks: list[Chunk], definitions: items.Definitions, positions: range) -> None:
+        self._chunks, self._definitions = chunks, definitions
+        self._positions = positions  # of this sequence's items among all, since a slice shares the chunks
+        self._decode = items.decoder(definitions)
+        self._firsts = [0, *itertools.accumulate(chunk.length for chunk in chunks)]
+        self._views = [_views_of(chunk, first) for chunk, first in zip(chunks, self._firsts, strict=False)]
+
+    def __len__(self) -> int:
+        return len(self._positions)
+
+    def __getitem__(self, index: Any) -> Any:
+        try:
+            position = self._positions[index]
+        except IndexError:
+            raise IndexError(f"index {index} is out of range for {len(self)} frozen items") from None
+        except TypeError:
+            raise TypeError(f"frozen items take an integer or a slice, not {type(index).__name__}") from None
+        if type(position) is range:
+            return FrozenSequence(self._chunks, self._definitions, position)
+        first, offsets, pickles = self._views[bisect_right(self._firsts, position) - 1]
+        position -= first
+        return self._decode(pickles[offsets[position] : offsets[position + 1]])
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, FrozenSequence | list | tuple):
+            return NotImplemented
+        return self is other or (len(self) == len(other) and all(map(operator.eq, self, other)))
+
+    def __repr__(self) -> str:
+        return f"<frozen sequence of {len(self):,} items>"
+
+    def __copy__(self) -> FrozenSequence:
+        return self
+
+    def __deepcopy__(self, memo: object) -> FrozenSequence:
+        return self
+
+    def __reduce__(self) -> Reduced:
+        """A file gets a plain list, so that it loads without torchshare."""
+        return list, (), None, iter(self)
+
+
+def _views_of(chunk: Chunk, first: int) -> tuple[int, memoryview, memoryview]:
+    whole, split = numpy.asarray(chunk.memory).data, (chunk.length + 1) * _OFFSET_BYTES
+    return first, whole[:split].cast("Q"), whole[split:]
+
+
+def _reduce(frozen: FrozenSequence) -> Reduced:
+    return FrozenSequence, (frozen._chunks, frozen._definitions, frozen._positions)
+
+
+ForkingPickler.register(FrozenSequence, _reduce)
+
+
+class Writer:
+    """Makes a frozen sequence item by item. As a context manager, it frees its memory on a failure."""
+
+    def __init__(self, label: str) -> None:
+        self._label = label  # how an error names an item, with {!r} for its index or key
+        self._chunks: list[Chunk] = []
+        self._written = 0
+        self._limit = _SMALLEST_CHUNK
+        self._pickles = io.BytesIO()
+        self._offsets = array("Q", [0])
+        self._encoder = items.Encoder(self._pickles)
+
+    def __enter__(self) -> Writer:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._chunks = []  # the traceback of a failure refers to this writer, and may be kept for long
+
+    def append(self, item: object, place: object) -> None:
+        try:
+            self._encoder.encode(item)
+        except MemoryError:
+            raise
+        except Exception as error:
+            add_path(error, item, Message(), f"data[{place!r}]")
+            what = self._label.format(place)
+            raise TorchShareError(
+                f"freeze() cannot pickle {what}: {type(error).__name__}: {error}"
+            ) from error
+        end = self._pickles.tell()
+        self._offsets.append(end)
+        if end >= self._limit:
+            self.flush()
+
+    def flush(self) -> None:
+        """Move the items that have gathered into a chunk."""
+        length, size = len(self._offsets) - 1, self._offsets[-1]
+        if length == 0:
+            return
+        split = (length + 1) * _OFFSET_BYTES
+        memory = Memory.allocate(split + size)
+        target = memory.writable()
+        target[:split] = numpy.frombuffer(self._offsets, numpy.uint8)
+        self._pickles.seek(0)
+        self._pickles.readinto(target[split:].data)
+        self._pickles.seek(0)
+        del self._offsets[1:]
+        self._chunks.append(Chunk(memory, length))
+        self._written += size
+        self._limit = max(_SMALLEST_CHUNK, int(self._written * _GROWTH))
+
+    def finish(self) -> FrozenSequence:
+        self.flush()
+        length = sum(chunk.length for chunk in self._chunks)
+        return FrozenSequence(self._chunks, self._encoder.definitions, range(length))
+
+
+def freeze_items(data: Iterable[Any]) -> FrozenSequence:
+    with Writer("item {!r}") as writer, progress.shown(data, operator.length_hint(data)) as source:
+        for index, item in enumerate(source):
+            writer.append(item, index)
+        return writer.finish()
