@@ -12,7 +12,9 @@ from .errors import MessageExpired, TorchShareError, TorchShareWarning, WorkerEr
 if _typing.TYPE_CHECKING:
     from . import cuda as cuda
     from . import distributed as distributed
+    from ._data.freezing import freeze
     from ._training import Worker, get_context, hogwild, share
+    from .distributed import per_host
 
 __version__ = "0.1.0"
 __all__ = [
@@ -25,14 +27,17 @@ __all__ = [
     "check",
     "configure",
     "empty",
+    "freeze",
     "get_context",
     "hogwild",
     "install",
+    "per_host",
     "share",
     "stats",
     "trim",
     "uninstall",
 ]
+_HOMES = {"freeze": "._data.freezing", "per_host": ".distributed"}  # the other late names are for training
 
 
 def __getattr__(name: str) -> object:
@@ -40,7 +45,7 @@ def __getattr__(name: str) -> object:
     if name in ("cuda", "distributed"):
         return _importlib.import_module(f".{name}", __name__)
     if name in __all__:
-        return getattr(_importlib.import_module("._training", __name__), name)
+        return getattr(_importlib.import_module(_HOMES.get(name, "._training"), __name__), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

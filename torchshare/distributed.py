@@ -1,18 +1,16 @@
-"""One copy of a table, a graph or a model for each host of a torch.distributed job."""
+"""One copy of a table, a graph or a model for each host: within a torch.distributed job, or by name."""
 
-import contextlib
-import multiprocessing
 import os
-import pickle
 import socket
 import traceback
-from collections.abc import Callable, Iterator
-from multiprocessing.reduction import ForkingPickler
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 
+from ._data.named import share_by_name
+from ._data.parcels import Parcel, pack
 from ._reducers.by_value import ByValue
 from .errors import TorchShareError, WorkerError
 
@@ -21,30 +19,42 @@ __all__ = ["per_host"]
 _T = TypeVar("_T")
 
 
-class _Parcel(NamedTuple):
-    """What a host's first rank sends to each of the others."""
+def per_host(build: Callable[[], _T], *, name: str | None = None) -> _T:
+    """Call `build()` in one process of each host, and return its result to all the others there.
 
-    message: bytes
-    authkey: bytes  # torch's own transport hands descriptors only to processes that know it
+    All tensors and frozen data in the result are the same memory in those processes. The rest is copied.
 
+    With `name`, the processes are all programs of this user that give that name, however they were started.
+    One builds while the others wait, and if it raises or dies, another builds. The name lives while any
+    process that got it lives. A second call in one process returns the same object.
 
-def per_host(build: Callable[[], _T]) -> _T:
-    """Call `build()` on the first rank of each host, and return its result to every rank there.
-
-    All tensors in the result are the same memory on those ranks. Everything else in it is copied. Every
-    rank must make this call, and `build` must return within the process group's time-out. In a program
-    of one process, no process group is needed.
+    Without `name`, they are the ranks of the process group. Every rank must make this call, and `build` must
+    return within the group's time-out. In a program of one process, no process group is needed.
 
     Raises:
-        WorkerError: On every rank, if `build` raised on any host or its result could not be passed on.
+        WorkerError: Without `name`, on every rank, if `build` raised on any host or its result could not be
+            passed on. With `name`, the process that called `build` gets its error as it is.
     """
     if not callable(build):
         raise TypeError(f"per_host() takes a function that builds the data, not {type(build).__name__}.")
+    if name is not None:
+        return share_by_name(build, name)
+    sent: list[Parcel] = []
+    try:
+        return _share_in_group(build, sent)
+    except BaseException:
+        for parcel in sent:  # its receiver may have died before it opened it
+            parcel.discard()
+        raise
+
+
+def _share_in_group(build: Callable[[], _T], sent: list[Parcel]) -> _T:
     rank, neighbours = _neighbourhood()
     result: Any = None
     cause = failure = None
     try:
-        result = _build_and_send(build, neighbours[1:]) if rank == neighbours[0] else _receive(neighbours[0])
+        first = neighbours[0]
+        result = _build_and_send(build, neighbours[1:], sent) if rank == first else _receive(first)
     except (Exception, SystemExit) as error:
         cause, failure = error, f"rank {rank} raised {error!r} in per_host()\n\n{traceback.format_exc()}"
     # This also keeps each sender alive until its neighbours hold the memory.
@@ -56,7 +66,9 @@ def per_host(build: Callable[[], _T]) -> _T:
 def _neighbourhood() -> tuple[int, list[int]]:
     """This rank, and all ranks of its host."""
     if not _in_group() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        raise TorchShareError("per_host() needs the process group: call init_process_group() first.")
+        raise TorchShareError(
+            "per_host() needs the process group: call init_process_group() first, or give a name."
+        )
     rank = dist.get_rank() if _in_group() else 0
     hosts = _gather(_host())
     return rank, [other for other, host in enumerate(hosts) if host == hosts[rank]]
@@ -77,15 +89,15 @@ def _host() -> object:
         return socket.gethostname()
 
 
-def _build_and_send(build: Callable[[], _T], receivers: list[int]) -> _T:
+def _build_and_send(build: Callable[[], _T], receivers: list[int], sent: list[Parcel]) -> _T:
     waiting = list(receivers)
     try:
         result = build()
         if not receivers:
-            _open(_pack(result))  # sending is what moves the tensors
+            pack(ByValue(result)).open()  # sending is what moves the tensors
         while waiting:
-            parcel = _pack(result)
-            dist.send_object_list([parcel], waiting.pop())
+            sent.append(pack(ByValue(result)))
+            dist.send_object_list([sent[-1]], waiting.pop())
         return result
     finally:
         for receiver in waiting:
@@ -93,30 +105,9 @@ def _build_and_send(build: Callable[[], _T], receivers: list[int]) -> _T:
 
 
 def _receive(sender: int) -> Any:
-    parcels: list[_Parcel | None] = [None]
+    parcels: list[Parcel | None] = [None]
     dist.recv_object_list(parcels, sender)
-    return parcels[0] and _open(parcels[0])
-
-
-def _pack(result: Any) -> _Parcel:
-    return _Parcel(
-        bytes(ForkingPickler.dumps(ByValue(result))), bytes(multiprocessing.current_process().authkey)
-    )
-
-
-def _open(parcel: _Parcel) -> Any:
-    with _authkey(parcel.authkey):
-        return pickle.loads(parcel.message)
-
-
-@contextlib.contextmanager
-def _authkey(key: bytes) -> Iterator[None]:
-    process = multiprocessing.current_process()
-    own, process.authkey = process.authkey, key
-    try:
-        yield
-    finally:
-        process.authkey = own
+    return parcels[0] and parcels[0].open()
 
 
 def _in_group() -> bool:
