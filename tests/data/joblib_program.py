@@ -1,0 +1,128 @@
+"""Uses the joblib backend in a script with no main guard, and prints each check that has passed."""
+
+import dataclasses
+import os
+import signal
+import sys
+import threading
+import time
+
+import cloudpickle
+import numpy as np
+import pytest
+import torch
+from joblib import Parallel, delayed, parallel_config
+from joblib.externals.loky.process_executor import TerminatedWorkerError
+
+import torchshare
+from tests.support import ON_HEAP, eventually, settled
+
+
+@dataclasses.dataclass
+class Row:
+    number: int
+
+
+def run(*tasks, **options):
+    return Parallel(n_jobs=2, backend="torchshare", **options)(tasks)
+
+
+def check(function):
+    function()
+    print(function.__name__, flush=True)
+
+
+table = torch.zeros(1 << 20)
+factor = 2
+
+
+@check
+def a_lambda_shares_its_globals_and_sees_them_change():
+    global factor
+    for value in 2, 3:
+        factor = value
+        run(*(delayed(lambda i: table[i].fill_(i * factor))(i) for i in range(4)))  # noqa: B023
+    assert table[:4].tolist() == [0, 3, 6, 9]
+
+
+@check
+def a_model_arrives_shared_and_with_its_hooks():
+    model = torch.nn.Linear(2, 1)
+    model.register_forward_hook(lambda module, inputs, output: output + 100)
+
+    def change(model):
+        model.weight.data.fill_(1), model.bias.data.fill_(0)
+        return model(torch.ones(2)).detach(), torch.eye(2).to_sparse()
+
+    ((output, sparse),) = run(delayed(change)(model))
+    assert (
+        output.item() == 102 and model.weight.tolist() == [[1, 1]] and output.is_shared() and sparse.is_sparse
+    )
+
+
+@check
+def frozen_data_is_not_copied_and_keeps_the_scripts_classes():
+    rows, array = torchshare.freeze(map(Row, range(5))), torchshare.freeze(np.arange(1 << 18))
+    ((row, same, view),) = run(delayed(lambda: (rows[3], isinstance(rows[0], Row), array[5:]))())
+    assert row == Row(3) and same and view.ctypes.data == array[5:].ctypes.data
+
+
+@check
+def writes_to_a_memmap_arrive():
+    out = np.memmap("out", np.int64, "w+", shape=4)
+    run(*(delayed(np.copyto)(out[i : i + 1], i) for i in range(4)))
+    assert out.tolist() == [0, 1, 2, 3]
+
+
+@check
+def workers_are_of_the_family_are_limited_in_threads_and_are_used_again():
+    def describe():
+        return os.getpid(), torchshare.stats().members, os.environ["OMP_NUM_THREADS"]
+
+    seen = {report for _ in range(4) for report in run(delayed(describe)())}
+    assert len({pid for pid, _, _ in seen}) <= 2
+    assert all((members > 1) == ON_HEAP and int(threads) >= 1 for _, members, threads in seen)
+
+
+@check
+def parallel_config_generators_and_nested_calls_work():
+    with parallel_config("torchshare", n_jobs=2):
+        tensors = Parallel(return_as="generator")(delayed(torch.full)((2,), i) for i in range(20))
+        assert [(t[0], t.is_shared()) for t in tensors] == [(i, True) for i in range(20)]
+        assert Parallel()([delayed(lambda: Parallel(n_jobs=2)([delayed(abs)(-1)]))()]) == [[1]]
+    assert Parallel(n_jobs=1, backend="torchshare")([delayed(os.getpid)()]) == [os.getpid()]
+
+
+@check
+def a_task_that_cannot_be_sent_raises_also_when_it_comes_late():
+    arguments = [*range(30), {"guard": threading.Lock()}]
+    with pytest.raises(TypeError, match="lock"):
+        run(*(delayed(id)(argument) for argument in arguments), batch_size=1)
+
+
+@check
+def a_dead_worker_leaves_no_unread_task_behind():
+    def die(tensor):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    before = settled().used_bytes
+    with pytest.raises(TerminatedWorkerError):
+        run(*(delayed(die)(torch.ones(1000)) for _ in range(9)), pre_dispatch="all")
+    eventually(lambda: settled().used_bytes == before)
+
+
+@check
+def a_failure_cancels_the_other_tasks_and_frees_them():
+    def work(tensor, i):
+        return (torch.ones(1, requires_grad=True) * 2) if i == 0 else time.sleep(600)
+
+    before = settled().used_bytes
+    with pytest.raises(torchshare.TorchShareError, match="non-leaf"):
+        run(*(delayed(work)(torch.ones(1000), i) for i in range(9)), pre_dispatch="all")
+    eventually(lambda: settled().used_bytes == before)
+
+
+@check
+def the_default_backend_still_copies():
+    (joined,) = Parallel(n_jobs=2)([delayed(lambda: "torchshare" in sys.modules)()])
+    assert not joined and b"torchshare" not in cloudpickle.dumps(table)

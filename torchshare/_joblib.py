@@ -1,0 +1,214 @@
+"""The joblib backend "torchshare": loky's workers, with tasks and results as torchshare's messages.
+
+Loky carries each message as plain bytes. Its tickets are issued on the channel of a pipe that stands for the
+pool and is never written to. So closing that pipe frees every task and result that was left unread when the
+workers were killed. The workers join the parent's family, so a result outlives its worker.
+
+The executor is not loky's reusable one, which joblib's default backend goes on using as before.
+"""
+
+from __future__ import annotations
+
+import gc
+import multiprocessing
+import os
+import pickle
+from collections.abc import Callable
+from concurrent.futures import Future
+from multiprocessing import reduction
+from typing import Any, NamedTuple
+
+import cloudpickle
+import numpy
+from joblib import _memmapping_reducer
+from joblib._parallel_backends import (
+    AutoBatchingMixin,
+    FallbackToBackend,
+    LokyBackend,
+    ParallelBackendBase,
+    SequentialBackend,
+)
+from joblib.externals.loky import process_executor
+
+from . import _config
+from ._channels.connections import route_of
+from ._data.encoding import encode_for
+from ._heap import family
+from ._message import Route
+from ._reducers import Reduced
+from ._reducers.by_value import ByValue
+from ._reducers.table import table_for
+from ._system import forks
+
+_IDLE_TIMEOUT_S = 300  # as in joblib's default backend
+
+
+class _Pickler(cloudpickle.Pickler):
+    """Torchshare's reducers under cloudpickle's rules for code, since loky's workers never run the script."""
+
+    def __init__(self, file: Any, protocol: int) -> None:
+        self.dispatch_table = table = table_for(protocol)
+        table.by_value = True
+        table.update(cloudpickle.Pickler._dispatch_table)
+        super().__init__(file, protocol)
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, numpy.ndarray):
+            # Programs collect results in a numpy.memmap, which joblib's workers open again by its file.
+            mapped = _memmapping_reducer._get_backing_memmap(obj)
+            if isinstance(mapped, numpy.memmap) and mapped.filename is not None:
+                return _memmapping_reducer._reduce_memmap_backed(obj, mapped)
+        return super().reducer_override(obj)
+
+
+def _encode(route: Route, obj: object) -> bytes:
+    return encode_for(route, ByValue(obj, _Pickler))
+
+
+def _run(route: Route, task: bytes) -> bytes:
+    return _encode(route, pickle.loads(task)())
+
+
+class _Invitation:
+    """Arrives in a starting worker as the data with which it joins this process's family."""
+
+    def __init__(self) -> None:
+        heap = family.home()
+        self._descriptor = None if heap is None else heap.reopen()
+
+    def __reduce__(self) -> Reduced:
+        seat = None if self._descriptor is None else reduction.DupFd(self._descriptor)
+        return tuple, ((_config.variables(), seat),)
+
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
+        if getattr(self, "_descriptor", None) is not None:
+            close(self._descriptor)  # type: ignore[arg-type]
+
+
+def _start_worker(invitation: object, initializer: Callable[..., object] | None, initargs: Any) -> None:
+    setattr(multiprocessing.current_process(), family.START, invitation)
+    family.join_parent()
+    family.leave_seat()
+    # Loky replaces a worker whose memory has grown much, and would count the shared tensors that it has read.
+    process_executor._get_memory_usage = _private_memory
+    if initializer is not None:
+        initializer(*initargs)
+
+
+def _private_memory(pid: int, force_gc: bool = False) -> int:
+    import psutil  # loky asks only where it is installed
+
+    if force_gc:
+        gc.collect()
+    memory = psutil.Process(pid).memory_info()
+    return memory.rss - getattr(memory, "shared", 0)
+
+
+class _Settings(NamedTuple):
+    """A pool is used again by a call that has the same settings."""
+
+    workers: int
+    env: dict[str, str]
+    options: object
+    idle_timeout: float
+    initializer: Callable[..., object] | None
+    initargs: Any
+
+
+class _Pool:
+    def __init__(self, settings: _Settings) -> None:
+        self.settings = settings
+        self._reader, writer = multiprocessing.Pipe(duplex=False)
+        with writer:
+            self._route = route_of(writer)
+        self._executor = process_executor.ProcessPoolExecutor(
+            settings.workers,
+            timeout=settings.idle_timeout,
+            env=settings.env,
+            initializer=_start_worker,
+            initargs=(_Invitation(), settings.initializer, settings.initargs),
+        )
+
+    def serves(self, settings: _Settings) -> bool:
+        # Arguments of an initializer may be arrays, which have no plain equality.
+        same = self.settings[:-1] == settings[:-1] and self.settings.initargs is settings.initargs
+        return same and not self._executor._flags.broken
+
+    def submit(self, task: Callable[[], object]) -> Future[bytes]:
+        try:
+            return self._executor.submit(_run, self._route, _encode(self._route, task))
+        except Exception as error:  # joblib submits from loky's thread too, where an error would be lost
+            future = Future[bytes]()
+            future.set_exception(error)
+            return future
+
+    def kill(self) -> None:
+        self._executor.shutdown(kill_workers=True)
+        self._reader.close()
+
+
+# The pool of the last call, while no call is using it. A pool that is dropped lets its workers exit.
+_idle: list[_Pool] = []
+forks.in_child(_idle.clear)
+
+
+def _take_pool(settings: _Settings) -> _Pool:
+    try:
+        pool = _idle.pop()
+    except IndexError:
+        return _Pool(settings)
+    return pool if pool.serves(settings) else _Pool(settings)
+
+
+class Backend(AutoBatchingMixin, ParallelBackendBase):
+    """Has the default backend's batching, its limits on threads and its rules for nested calls.
+
+    It is no subclass of that one, since joblib would then look for its folder of temporary files.
+    """
+
+    supports_retrieve_callback = True
+    supports_inner_max_num_threads = True
+    effective_n_jobs = LokyBackend.effective_n_jobs
+    _pool: _Pool | None = None
+
+    def configure(self, n_jobs: int = 1, parallel: Any = None, **given: Any) -> int:
+        n_jobs = self.effective_n_jobs(n_jobs)
+        if n_jobs == 1:
+            raise FallbackToBackend(SequentialBackend(nesting_level=self.nesting_level))
+        given = {**getattr(self, "backend_kwargs", {}), **given}
+        self._settings = _Settings(
+            n_jobs,
+            self._prepare_worker_env(n_jobs),
+            _config.variables(),
+            given.get("idle_worker_timeout") or _IDLE_TIMEOUT_S,
+            given.get("initializer"),
+            given.get("initargs", ()),
+        )
+        if self._pool is not None and not self._pool.serves(self._settings):
+            self._pool = None
+        self.parallel = parallel
+        return n_jobs
+
+    def submit(self, func: Callable[[], object], callback: Any = None) -> Future[bytes]:
+        # The calls within one parallel_config share this backend, so another may have returned the pool.
+        pool = self._pool = self._pool or _take_pool(self._settings)
+        future = pool.submit(func)
+        future.add_done_callback(lambda _: pool)  # keeps the pool's channel open until the result is loaded
+        if callback is not None:
+            future.add_done_callback(callback)
+        return future
+
+    apply_async = submit  # its name before joblib 1.5
+
+    def retrieve_result_callback(self, future: Future[bytes]) -> Any:
+        return pickle.loads(future.result())
+
+    def terminate(self) -> None:
+        if self._pool is not None:
+            _idle[:], self._pool = [self._pool], None
+        self.reset_batch_stats()
+
+    def abort_everything(self, ensure_ready: bool = True) -> None:
+        pool, self._pool = self._pool, None  # the next task takes a new one
+        if pool is not None:
+            pool.kill()
