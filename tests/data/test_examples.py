@@ -1,0 +1,68 @@
+"""The examples and the benchmark of this part run, with real gunicorn workers."""
+
+import contextlib
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import uuid
+
+import pytest
+
+from ..support import ROOT, TIMEOUT, eventually, needs_heap, run_command
+
+
+def test_the_workers_of_a_frozen_data_set_stay_smaller():
+    output = run_command([sys.executable, ROOT / "examples/million_records.py", "200000"]).stdout
+    frozen, plain = [max(map(int, sizes)) for sizes in re.findall(r"200,000 .* (\d+) and (\d+) MiB", output)]
+    assert frozen + 30 < plain
+
+
+@contextlib.contextmanager
+def gunicorn(path, *options):
+    command = [sys.executable, "-m", "gunicorn", "--workers=2", f"--bind=unix:{path}", "--no-control-socket"]
+    command += ["--timeout=0", "--chdir", ROOT / "examples", *options, "serve_model:app"]
+    env = {**os.environ, "PYTHONPATH": str(ROOT), "MODEL_NAME": uuid.uuid4().hex}
+    server = subprocess.Popen(command, env=env, start_new_session=True)
+    try:
+        eventually(lambda: path.exists() or server.poll() is not None)
+        yield server
+    finally:
+        os.killpg(server.pid, signal.SIGKILL)
+        server.wait()
+
+
+def ask(path, answers):
+    """Note the answer of whichever worker takes the request. Returns how many workers have answered."""
+    with socket.socket(socket.AF_UNIX) as client, contextlib.suppress(ConnectionError):
+        client.settimeout(TIMEOUT)
+        client.connect(str(path))
+        client.sendall(b"GET /?text=w1+w77+unknown HTTP/1.0\r\n\r\n")
+        with client.makefile("rb") as response:
+            if body := response.read().partition(b"\r\n\r\n")[2]:  # a worker that is killed gives none
+                answer = json.loads(body)
+                answers[answer.pop("worker")] = answer
+    return len(answers)
+
+
+@pytest.mark.parametrize("options", [[], ["--preload"]], ids=["each imports", "preloaded"])
+def test_server_workers_share_a_model_that_outlives_its_builder(tmp_path, options):
+    path, answers = tmp_path / "http", {}
+    with gunicorn(path, *options) as server:
+        eventually(lambda: ask(path, answers) == 2)
+        first = next(iter(answers.values()))
+        assert first["built_by"] in ([server.pid] if options else answers)
+        os.kill(next(iter(answers)) if options else first["built_by"], signal.SIGKILL)
+        eventually(lambda: ask(path, answers) == 3)
+    assert list(answers.values()) == [first] * 3 and len(first["scores"]) == 3
+
+
+@needs_heap
+def test_the_benchmark_judges_every_target():
+    options = "--items", "2000", "--model-mib", "8", "--rounds", "1"
+    output = run_command([sys.executable, "-m", "benchmarks.data", *options], cwd=ROOT, timeout=170).stdout
+    assert len(re.findall(r"target: .*, (met|MISSED)", output)) == 6
+    assert re.findall(r"(\d+) MiB in heaps", output) in (["0", "8"], ["0", "9"])
