@@ -8,6 +8,7 @@ nothing about the protocol on a GPU.
 
 import ctypes
 import functools
+import mmap
 import os
 import struct
 import tempfile
@@ -16,13 +17,13 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import torch
-from torch.utils._pytree import tree_flatten, tree_map
 
 from torchshare._commands.selftest.cuda import raw
 from torchshare._compat import storages
 
 POSSIBLE = not torch.backends.cuda.is_built()
 
+_CUDA, _MAIA, _META = 1, 8, 14  # c10::DeviceType
 _Key = torch._C.DispatchKey
 _DENSE_METADATA_OPS = {"set_", "as_strided", "view", "_reshape_alias", "view_as_real", "view_as_complex"}
 
@@ -50,6 +51,14 @@ def _to_cuda(tensor, index):
     return torch.from_dlpack(capsule).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
+def on_unknown_device():
+    """A tensor on a device for which this torch has no kernels. It does not need `install`."""
+    _add_device_guard(_MAIA)
+    capsule = torch.utils.dlpack.to_dlpack(torch.zeros(2))
+    ctypes.c_int32.from_address(managed_tensor(capsule) + 8).value = 17  # kDLMAIA
+    return torch.from_dlpack(capsule)
+
+
 def _host_storage(storage):
     return torch._C._construct_storage_from_data_pointer(
         storage.data_ptr(), torch.device("cpu"), len(storage)
@@ -67,22 +76,33 @@ def _to_host(value):
     return value
 
 
+def _map(function, value):
+    """Torch's own tree_map makes reference cycles in some versions, which would keep the tensors alive."""
+    if isinstance(value, list | tuple):
+        return type(value)([_map(function, item) for item in value])
+    if isinstance(value, dict):
+        return {name: _map(function, item) for name, item in value.items()}
+    return function(value)
+
+
 def _run_on_host(op, args, kwargs):
-    given, spec = tree_flatten((args, kwargs))
-    devices = [
-        getattr(value, "device", value) for value in given if isinstance(value, torch.Tensor | torch.device)
-    ]
-    index = next(device.index or 0 for device in devices if device.type == "cuda")
-    on_host = [_to_host(value) for value in given]
-    originals = {id(twin): value for twin, value in zip(on_host, given, strict=True)}
+    devices, originals = [], {}
+
+    def there(value):
+        if isinstance(value, torch.Tensor | torch.device):
+            devices.append(getattr(value, "device", value))
+        twin = _to_host(value)
+        originals[id(twin)] = value
+        return twin
 
     def back(value):
         if not isinstance(value, torch.Tensor):
             return value
+        index = next(device.index or 0 for device in devices if device.type == "cuda")
         return originals[id(value)] if id(value) in originals else _to_cuda(value, index)
 
-    args, kwargs = spec.unflatten(on_host)
-    return tree_map(back, op(*args, **kwargs))
+    host_args, host_kwargs = _map(there, (args, kwargs))
+    return _map(back, op(*host_args, **host_kwargs))
 
 
 def _as_on_cpu(key, op, *args, **kwargs):
@@ -112,11 +132,11 @@ def _add_kernels():
             aten.impl(op, functools.partial(_as_on_cpu, getattr(_Key, f"{kind}CPU"), op), f"{kind}CUDA")
 
 
-def _add_device_guard():
-    """Give `cuda` the guard of `meta`, which does nothing."""
+def _add_device_guard(device_type):
+    """Give a type of device the guard of `meta`, which does nothing."""
     c10 = ctypes.CDLL(Path(torch.__file__).parent / "lib" / "libc10.so")
     guards = (ctypes.c_void_p * 15).in_dll(c10, "_ZN3c104impl26device_guard_impl_registryE")
-    guards[1] = guards[1] or guards[14]  # c10::DeviceType
+    guards[device_type] = guards[device_type] or guards[_META]
 
 
 def _copy(target, source, non_blocking=False):
@@ -167,7 +187,8 @@ def _share_cuda(storage):
     if vars(storage).get("foreign"):
         raise RuntimeError("invalid device pointer")
     if "descriptor" not in vars(storage):
-        storage.descriptor = os.memfd_create("torch-ipc")
+        with tempfile.TemporaryFile() as file:
+            storage.descriptor = os.dup(file.fileno())
         storage.file = torch.UntypedStorage.from_file(_path("self", storage.descriptor), True, len(storage))
         storage.file.copy_(_host_storage(storage))
         storages.swap(storage, _cuda_bytes(storage.file, storage.device.index).untyped_storage())
@@ -183,10 +204,13 @@ def _new_shared_cuda(index, handle, nbytes, descriptor, counter, counter_offset,
     pid, physical = _HANDLE.unpack(handle)
     if pid == os.getpid() or physical != _physical(index) or not os.path.exists(_path(pid, descriptor)):
         raise RuntimeError("CUDA error: invalid resource handle")
-    file = torch.UntypedStorage.from_file(_path(pid, descriptor), True, nbytes)
-    storage = _cuda_bytes(file, index).untyped_storage()
+    with open(_path(pid, descriptor), "r+b") as file:
+        memory = mmap.mmap(file.fileno(), nbytes)
+    weakref.finalize(memory, _release_counter, counter, counter_offset)
+    storage = _cuda_bytes(
+        torch.frombuffer(memory, dtype=torch.uint8).untyped_storage(), index
+    ).untyped_storage()
     storage.received = True
-    weakref.finalize(storage, _release_counter, counter, counter_offset)
     return storage
 
 
@@ -210,14 +234,29 @@ def _has_standard_deleter(address):
     }
 
 
+def _pin_memory(tensor, device=None):
+    pinned = tensor.clone()
+    pinned.untyped_storage().pinned = True
+    return pinned
+
+
+def _add_pinning():
+    torch.Tensor.pin_memory = _pin_memory
+    torch.Tensor.is_pinned = lambda tensor: "pinned" in vars(tensor.untyped_storage())
+    torch.cuda.set_device = torch.accelerator.set_device_index = lambda index: None
+    torch.accelerator.is_available = lambda: True
+    torch.accelerator.current_device_index = lambda: 0
+
+
 def _count(name):
     setattr(state, name, getattr(state, name) + 1)
 
 
 def install():
     """For good: call it in a process of its own."""
-    _add_device_guard()
+    _add_device_guard(_CUDA)
     _add_kernels()
+    _add_pinning()
     torch.autograd.set_multithreading_enabled(False)
     torch.version.cuda = "13.0"
     vars(torch.cuda).update(

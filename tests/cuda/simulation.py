@@ -45,16 +45,9 @@ def cuda_headers():
 
 
 def compile_cpp(*arguments):
-    flags = [
-        "-std=c++17",
-        "-Wall",
-        "-Wextra",
-        "-Werror",
-        "-isystem",
-        cuda_headers(),
-        "-isystem",
-        TORCH / "include",
-    ]
+    flags = ["-std=c++17", "-Wall", "-Wextra", "-Werror", "-isystem", cuda_headers()]
+    flags += ["-isystem", TORCH / "include"]
+    flags += ["-idirafter", Path(sys.prefix, "include")]  # conda keeps torch's headers here
     return subprocess.run([os.environ.get("CXX", "c++"), *flags, *arguments], capture_output=True, text=True)
 
 
@@ -71,6 +64,7 @@ def build(folder):
 def build_accelerator(folder):
     libraries, output = TORCH / "lib", folder / "accelerator.so"
     linking = [f"-L{libraries}", f"-Wl,-rpath,{libraries}", "-lc10", "-ltorch_cpu", "-o", output]
+    linking.append(f"-Wl,-rpath,{sys.prefix}/lib")  # conda's torch needs conda's libstdc++
     result = compile_cpp("-std=c++20", "-shared", "-fPIC", SOURCES / "accelerator.cpp", *linking)
     assert result.returncode == 0, result.stderr
     return str(output)
@@ -84,12 +78,24 @@ def driver():
     return library
 
 
+def settle():
+    """Wait until what has been dropped is released."""
+    _driver.native().wait_for_releases()
+
+
+def forget():
+    settle()
+    driver().simulatorForget()
+
+
 def trace():
+    settle()
     return driver().simulatorTrace().decode().split()
 
 
 def held(_=None):
     """What this process holds of the simulated GPUs. Each handle is a descriptor too."""
+    settle()
     with os.scandir("/proc/self/fd") as entries:
         descriptors = sum("simulated-gpu" in os.readlink(entry) for entry in entries if os.path.exists(entry))
     counts = {
@@ -118,6 +124,7 @@ def in_child(function, *args, **kwargs):
             os.environ.pop("CUDA_VISIBLE_DEVICES", None)
             driver()
             function(*args, **kwargs)
+            settle()
             assert driver().simulatorMisuses() == b""
         except BaseException:
             traceback.print_exc()

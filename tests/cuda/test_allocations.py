@@ -13,10 +13,11 @@ from torchshare import MessageExpired, TorchShareError
 from torchshare._commands.selftest.cuda import raw
 from torchshare._commands.selftest.cuda.driver_checks import holding
 from torchshare._commands.selftest.cuda.harness import Peer
+from torchshare._system import handover
 from torchshare.cuda import _allocation, _driver
 
 from .host_torch import managed_tensor
-from .simulation import DEINITIALIZED, driver, held, in_child, peer, simulated, trace
+from .simulation import DEINITIALIZED, driver, forget, held, in_child, peer, settle, simulated, trace
 
 
 def dumps(obj):
@@ -78,9 +79,7 @@ def test_a_thousand_sends_leave_nothing():
 
 def wait_for_socket_thread():
     """It closes a descriptor just after sending it, and answers requests in order."""
-    _allocation._handover.fetch(
-        _allocation.process_name(), _allocation._REQUEST.pack(2**63, bytes(16), False)
-    )
+    handover.fetch(_allocation.process_name(), _allocation._REQUEST.pack(2**63, bytes(16), False))
 
 
 @simulated
@@ -130,7 +129,30 @@ def test_release_waits_for_pending_work():
         raw.fill_later(0, memory.address, ord("n"), 4)
         assert receiver.call(lambda kept: raw.read(kept.memory, 4)) == b"old!"
         del memory
+        settle()
         assert receiver.call(lambda kept: raw.read(kept.memory, 4)) == b"nnnn"
+
+
+@simulated
+def test_releases_that_pile_up_behind_a_busy_device_share_one_wait():
+    allocations = [holding(b"busy") for _ in range(20)]
+    forget()
+    with raw.busy(0):
+        while allocations:
+            allocations.pop()
+        assert driver().simulatorMappings() == 20
+    assert held() == {} and trace().count("cuCtxSynchronize") <= 2
+
+
+def test_an_exit_finishes_the_releases_before_the_driver_shuts_down(capfd):
+    def exit_at_once():
+        memory = holding(b"last")
+        raw.fill_later(0, memory.address, 0, 4)
+        del memory
+        ctypes.CDLL(None).exit(0)
+
+    in_child(exit_at_once)
+    assert capfd.readouterr().err == ""
 
 
 @simulated
@@ -177,7 +199,7 @@ def test_a_dlpack_capsule_holds_the_allocation_even_if_nobody_takes_it():
 def test_a_forked_child_makes_no_driver_call_and_keeps_no_descriptor():
     inherited = [holding(b"fork")]
     message = dumps(inherited[0])
-    driver().simulatorForget()
+    forget()
 
     def child():
         with pytest.raises(TorchShareError, match=r"forked after CUDA.*get_context\(\).*'spawn'"):
@@ -221,7 +243,7 @@ def test_a_release_after_the_drivers_shutdown_makes_no_call(capfd):
 def test_a_release_is_quiet_if_the_driver_says_that_it_has_shut_down(capfd):
     def release():
         memory = holding(b"late")
-        driver().simulatorForget()
+        forget()
         driver().simulatorFail(0, DEINITIALIZED)
         del memory
         assert len(trace()) == 1

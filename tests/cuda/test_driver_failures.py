@@ -13,13 +13,15 @@ from torchshare import TorchShareError
 from torchshare._commands.selftest.cuda.driver_checks import holding
 from torchshare.cuda import _allocation, _driver
 
-from .simulation import NOT_SUPPORTED, UNKNOWN, driver, held, peer, simulated, trace
+from .simulation import NOT_SUPPORTED, UNKNOWN, driver, forget, held, peer, settle, simulated, trace
 
 
 def whole_life(message):
     _driver.devices()
     pickle.loads(ForkingPickler.dumps(_allocation.create(0, 4)))
+    settle()  # or the calls of the release and of the next line would come in any order
     pickle.loads(message)
+    settle()
 
 
 def fail_at(_, position, message):
@@ -32,7 +34,9 @@ def fail_at(_, position, message):
             whole_life(message)
         except TorchShareError as error:
             said = str(error)
+        settle()
         _allocation.create(0, 4)  # the driver still serves, and a release that failed is tried again
+        settle()
         stderr.seek(0)
         return said + stderr.read().decode(), held()
 
@@ -44,7 +48,7 @@ def test_every_failure_names_its_call_and_leaks_nothing():
             lambda kept: bytes(ForkingPickler.dumps(vars(kept).setdefault("it", holding(b"x"))))
         )
         with peer() as victim:
-            calls = victim.call(lambda _: (driver().simulatorForget(), whole_life(message), trace())[2])
+            calls = victim.call(lambda _: (forget(), whole_life(message), trace())[2])
         calls = [call.removesuffix("_v2") for call in calls]
         declared = re.findall(r"X\(\w+, (cu\w+)", (ROOT / "torchshare/csrc/cuda/api.h").read_text())
         assert set(calls) == set(declared) - {"cuGetErrorName"}
@@ -59,11 +63,12 @@ def test_every_failure_names_its_call_and_leaks_nothing():
 @simulated
 def test_a_peer_that_the_driver_turns_down_does_not_stop_an_allocation():
     _allocation.create(0, 4)
-    driver().simulatorForget()
+    forget()
     _allocation.create(0, 4)
     own_grant = trace().index("cuMemSetAccess")
     driver().simulatorFail(own_grant + 1, NOT_SUPPORTED)
     assert _allocation.create(0, 4).size
+    settle()
     driver().simulatorFail(own_grant, NOT_SUPPORTED)
     with pytest.raises(TorchShareError, match="cuMemSetAccess"):
         _allocation.create(0, 4)

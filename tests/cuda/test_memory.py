@@ -15,7 +15,7 @@ from torchshare._config import options
 from torchshare.cuda import _allocation, _move
 
 from . import host_torch
-from .simulation import OUT_OF_MEMORY, UNKNOWN, driver, held, trace, with_cuda_tensors
+from .simulation import OUT_OF_MEMORY, UNKNOWN, driver, forget, held, trace, with_cuda_tensors
 
 pytestmark = pytest.mark.filterwarnings("error::torchshare.TorchShareWarning")
 
@@ -71,11 +71,28 @@ def test_small_tensors_fill_an_allocation_and_never_overlap():
 @with_cuda_tensors
 def test_torchs_cache_is_emptied_when_memory_runs_out():
     cuda.empty(1)
-    driver().simulatorForget()
+    forget()
     cuda.empty(1)
     driver().simulatorFail(trace().index("cuMemCreate"), OUT_OF_MEMORY)
     assert cuda.empty(1).fill_(2).item() == 2
     assert host_torch.state.caches_emptied == 1
+
+
+@with_cuda_tensors
+def test_an_allocation_that_finds_no_room_waits_for_the_releases():
+    first = cuda.empty(3 << 30, dtype=torch.uint8)  # the simulated GPU has 4 GiB
+    raw.fill_later(0, first.data_ptr(), 7, 4)
+    del first
+    assert cuda.empty(3 << 30, dtype=torch.uint8).numel() == 3 << 30
+
+
+@with_cuda_tensors
+def test_dropping_a_tensor_does_not_wait_for_the_device():
+    tensor = cuda.empty(4)
+    with raw.busy(0):
+        del tensor
+        assert driver().simulatorMappings() == 1
+    assert held() == {}
 
 
 @with_cuda_tensors
@@ -161,7 +178,7 @@ def test_a_move_waits_for_pending_work():
 def test_a_failure_halfway_loses_nothing_and_the_move_can_be_finished():
     _move._BATCH_BYTES = 3 << 20
     cuda.share(ramp(1 << 19))
-    driver().simulatorForget()
+    forget()
     kept = cuda.share(ramp(1 << 19))
     tensors = [ramp(1 << 19) for _ in range(3)]
     driver().simulatorFail(len(trace()) + trace().index("cuMemCreate"), UNKNOWN)  # in the second batch

@@ -10,11 +10,9 @@ import torch
 
 from torchshare import TorchShareError, cuda
 from torchshare._commands.selftest.cuda import raw
-from torchshare._commands.selftest.cuda.harness import Peer
 from torchshare.cuda import _allocation
 
-from . import host_torch
-from .simulation import driver, held, in_child, peer, trace, with_cuda_tensors
+from .simulation import forget, held, in_child, peer, trace, with_cuda_tensors
 
 
 def ones(size=2, device="cuda:0"):
@@ -29,7 +27,7 @@ def dumps(obj):
 def test_a_model_costs_one_ticket_and_one_wait():
     with peer() as receiver:
         model = cuda.share(torch.nn.ParameterList(ones() * number for number in range(500)))
-        driver().simulatorForget()
+        forget()
         message = dumps(model)
         assert (len(_allocation._unread), trace().count("cuCtxSynchronize")) == (1, 1)
         del model
@@ -106,49 +104,3 @@ def test_an_empty_storage_keeps_its_gpu():
             1,
             (0, 3),
         )
-
-
-class TestTorchsRoute:
-    @with_cuda_tensors
-    def test_each_send_is_counted_down_once(self):
-        with peer() as receiver:
-            tensor = ones()
-            receiver.keep(first=tensor)
-            receiver.keep(second=tensor)
-            assert host_torch.counters() == [1, 0]
-            receiver.call(lambda kept: vars(kept).clear())
-            assert host_torch.counters() == [0, 0] and "cuMemCreate" not in trace()
-
-    @with_cuda_tensors
-    def test_a_failed_send_is_counted_down(self):
-        with pytest.raises(TypeError, match="lock"):
-            dumps([ones(), threading.Lock()])
-        assert host_torch.counters() == [0]
-
-    @with_cuda_tensors
-    def test_a_refused_arrival_is_counted_down(self):
-        ones()
-        with Peer("fork") as child, pytest.raises(TorchShareError, match="forked after CUDA"):
-            child.keep(tensor=ones())
-        assert host_torch.counters() == [0]
-
-    @with_cuda_tensors
-    def test_a_dropped_tensor_comes_back_and_is_counted_down_when_it_goes(self):
-        tensor = pickle.loads(dumps(ones().untyped_storage()))
-        assert tensor.nbytes() == 8 and host_torch.counters() == [1]
-        del tensor
-        assert host_torch.counters() == [0]
-
-    @with_cuda_tensors
-    def test_sending_on_is_refused_with_the_remedy(self):
-        with peer() as sender:
-            tensor = sender.call(lambda _: ones())
-            with pytest.raises(TorchShareError, match=r"clone\(\).*torchshare\.cuda\.share"):
-                dumps(tensor)
-
-    @with_cuda_tensors
-    def test_the_senders_end_is_named_as_the_likely_cause(self):
-        with peer() as sender:
-            message = sender.call(lambda _: dumps(ones().untyped_storage()))
-        with pytest.raises(TorchShareError, match=r"sender has ended.*invalid resource handle"):
-            pickle.loads(message)

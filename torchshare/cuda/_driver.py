@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 import torch
 
 from .. import _extension
+from .._compat import probes
 from .._compat.cuda import is_in_bad_fork
 from ..errors import TorchShareError
 
@@ -21,6 +22,7 @@ class Native(Protocol):
     def forked(self) -> bool: ...
     def devices(self) -> list[tuple[bytes, bool]]: ...
     def synchronize(self, device: int, /) -> None: ...
+    def wait_for_releases(self) -> None: ...
     def create(self, id: bytes, device: int, size: int, /) -> Mapped: ...
     def attach(self, id: bytes, device: int, size: int, descriptor: int, /) -> Mapped: ...
     def find(self, id: bytes, /) -> Mapped | None: ...
@@ -83,6 +85,8 @@ def require_torch() -> None:
         raise TorchShareError(
             f"CUDA is unavailable: this build of torch ({torch.__version__}) was made without it."
         )
+    if reason := probes.why_not("native CUDA memory"):
+        raise TorchShareError(f"torchshare.cuda is unavailable on this torch: {reason}.")
 
 
 def require(device: DeviceLike) -> int:

@@ -1,9 +1,10 @@
 """One storage object for a piece of GPU memory, however often it arrives."""
 
-from typing import NamedTuple
+import functools
+from typing import Any, NamedTuple
 
 import torch
-from torch.multiprocessing.reductions import SharedCache, StorageWeakRef
+from torch.multiprocessing import reductions
 
 from .._system import forks
 
@@ -18,27 +19,27 @@ class Place(NamedTuple):
     nbytes: int
 
 
-class _Entry(StorageWeakRef):
-    __slots__ = ("address",)
+class _Entry(NamedTuple):
+    reference: "reductions.StorageWeakRef"
+    address: int
 
-    def __init__(self, storage: torch.UntypedStorage) -> None:
-        super().__init__(storage)
-        self.address = storage.data_ptr()
-
-
-class Storages:
-    """Weak references to storages. One that has been resized since is no longer found."""
-
-    def __init__(self) -> None:
-        self._entries = SharedCache()
-
-    def add(self, key: object, storage: torch.UntypedStorage) -> None:
-        self._entries[key] = _Entry(storage)
-
-    def get(self, key: object) -> torch.UntypedStorage | None:
-        entry = self._entries.get(key)
-        storage = torch.UntypedStorage._new_with_weak_ptr(entry.cdata) if entry else None
-        return storage if storage is not None and storage.data_ptr() == entry.address else None
+    def expired(self) -> bool:
+        """Torch's cache asks this when it drops its dead entries."""
+        return self.reference.expired()
 
 
-by_place = Storages()
+@functools.cache
+def _entries() -> Any:
+    return reductions.SharedCache()
+
+
+def remember(place: Place, storage: torch.UntypedStorage) -> None:
+    """Note which storage has the memory at `place`, without keeping it alive. Hold `lock` for this."""
+    _entries()[place] = _Entry(reductions.StorageWeakRef(storage), storage.data_ptr())
+
+
+def find(place: Place) -> torch.UntypedStorage | None:
+    """Return the storage that was noted for `place`, unless it has been dropped or resized since."""
+    entry = _entries().get(place)
+    storage = torch.UntypedStorage._new_with_weak_ptr(entry.reference.cdata) if entry else None
+    return storage if storage is not None and storage.data_ptr() == entry.address else None

@@ -19,9 +19,12 @@ from torch.multiprocessing import reductions
 
 from .. import _message
 from .._compat import cuda as torch_ipc
+from .._layouts import buffers
 from ..errors import TorchShareError
 from . import _allocation, _driver, _identity
 from ._identity import Place
+
+_FINALIZER = "_torchshare_finalizer"
 
 
 class Gpu(NamedTuple):
@@ -40,22 +43,15 @@ def carries(storage: UntypedStorage) -> bool:
     """Whether another process may have `storage` by this route, or another library may use its memory."""
     if _allocation.containing(storage.data_ptr()) is not None:
         return False
-    return _identity.by_place.get(_place_of(storage)) is not None or torch_ipc.has_other_users(storage)
-
-
-def refuse_if_received(storage: UntypedStorage) -> None:
-    if torch_ipc.was_received(storage):
-        raise TorchShareError(
-            "Attempted to send CUDA tensor received from another process, which torch's IPC cannot do. Send "
-            "tensor.clone(), or call torchshare.cuda.share on it in the process that made it: then any "
-            "holder can send it on."
-        )
+    return _identity.find(_place_of(storage)) is not None or torch_ipc.has_other_users(storage)
 
 
 def reduce_tensor(tensor: Tensor) -> tuple[Any, ...]:
     """Return exactly what torch reduces `tensor` to. If the message fails, the export is counted down."""
     with _identity.lock:
         reduced = reductions.reduce_tensor(tensor)
+    for buffer in buffers(tensor):
+        _keep_if_taken_back(buffer.untyped_storage())
     _message.current().on_failure(functools.partial(_count_down, reduced[1]))
     return reduced
 
@@ -68,7 +64,8 @@ def try_export(storage: UntypedStorage) -> None:
 def send(storage: UntypedStorage) -> Parcel:
     rebuild, arguments = reduce_tensor(as_bytes(storage))
     place = _place_of(storage)
-    _identity.by_place.add(place, storage)
+    with _identity.lock:
+        _identity.remember(place, storage)
     return Parcel(place, gpu_of(storage), rebuild, arguments)
 
 
@@ -135,16 +132,21 @@ def _place_of(storage: UntypedStorage) -> Place:
 
 def _take_back(place: Place, device: torch.device, export: torch_ipc.Export) -> UntypedStorage:
     """CUDA does not open a handle in the process that made it, so the storage is found by its address."""
-    with _identity.lock:
-        storage = _identity.by_place.get(place)
-        if storage is not None:
-            torch_ipc.count_down(export)
-            return storage
-        # The storage has been dropped, but the counter has kept its memory where it was.
-        storage = torch_ipc.storage_at(place.start, device, place.nbytes)
-        weakref.finalize(storage, torch_ipc.count_down, export)
-        _identity.by_place.add(place, storage)
+    storage = _identity.find(place)
+    if storage is not None:
+        torch_ipc.count_down(export)
         return storage
+    # The storage has been dropped, but the counter has kept its memory where it was. The new storage is not
+    # remembered, because on older torch a weak reference to it would keep its finalizer from running.
+    storage = torch_ipc.storage_at(place.start, device, place.nbytes)
+    vars(storage)[_FINALIZER] = weakref.finalize(storage, torch_ipc.count_down, export)
+    return storage
+
+
+def _keep_if_taken_back(storage: UntypedStorage) -> None:
+    """Torch cannot keep such a storage's memory for a new receiver, so it stays until this process ends."""
+    if finalizer := vars(storage).pop(_FINALIZER, None):
+        finalizer.detach()
 
 
 def _count_down(arguments: tuple[Any, ...]) -> None:

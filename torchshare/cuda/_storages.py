@@ -41,18 +41,18 @@ def locate(storage: torch.UntypedStorage) -> tuple[Allocation, int, int] | None:
     offset = storage.data_ptr() - allocation.address
     place = Place(allocation.id, offset, storage.nbytes())
     with _identity.lock:
-        if _identity.by_place.get(place) is None:
-            _identity.by_place.add(place, storage)
+        if _identity.find(place) is None:
+            _identity.remember(place, storage)
     return allocation, offset, place.nbytes
 
 
 def storage_at(allocation: Allocation, offset: int, nbytes: int) -> torch.UntypedStorage:
     place = Place(allocation.id, offset, nbytes)
     with _identity.lock:
-        storage = _identity.by_place.get(place)
+        storage = _identity.find(place)
         if storage is None:
             storage = _wrap(allocation, offset, nbytes)
-            _identity.by_place.add(place, storage)
+            _identity.remember(place, storage)
     return storage
 
 
@@ -84,6 +84,7 @@ def _create(device: int, size: int) -> Allocation:
         except TorchShareError as error:
             if "CUDA_ERROR_OUT_OF_MEMORY" not in str(error):
                 raise
+        _driver.native().wait_for_releases()
         torch.cuda.empty_cache()  # torch's allocator may hold memory that it does not use
         return _allocation.create(device, size)
     except TorchShareError as error:

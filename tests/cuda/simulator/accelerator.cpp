@@ -9,15 +9,23 @@ namespace {
 struct CUDAHooks : CUDAHooksInterface {
   explicit CUDAHooks(CUDAHooksArgs) {}
   void init() const override {}
-  bool isBuilt() const override { return true; }
+  bool isBuilt() const { return true; }  // overrides nothing in torch 2.6
   bool hasCUDA() const override { return true; }
   bool hasPrimaryContext(DeviceIndex) const override { return false; }
 };
 
-struct Guard : c10::impl::NoOpDeviceGuardImpl<DeviceType::CUDA> {
+struct Guard : c10::impl::DeviceGuardImplInterface {
+  DeviceType type() const override { return DeviceType::CUDA; }
+  DeviceIndex deviceCount() const noexcept override { return 1; }
   Device getDevice() const override { return {DeviceType::CUDA, 0}; }
+  Device exchangeDevice(Device) const override { return getDevice(); }
+  void setDevice(Device) const override {}
+  void uncheckedSetDevice(Device) const noexcept override {}
   Stream getStream(Device device) const noexcept override { return Stream(Stream::DEFAULT, device); }
   Stream getDefaultStream(Device device) const override { return getStream(device); }
+  Stream exchangeStream(Stream stream) const noexcept override { return stream; }
+  bool queryStream(const Stream&) const override { return true; }
+  void synchronizeStream(const Stream&) const override {}
   void record(void**, const Stream&, DeviceIndex, c10::EventFlag) const override {}
   void block(void*, const Stream&) const override {}
 };

@@ -2,8 +2,8 @@
 // it with its last mapping, handle and descriptor, as the driver does.
 //
 // It enforces what cuda.h demands, and refuses what cuda.h does not promise. Work on a stream stays pending
-// until the context is synchronized. A call that breaks a rule also counts as a misuse, so a caller cannot
-// hide it by ignoring the result.
+// until the context is synchronized, and other threads can call the driver while one waits for it. A call
+// that breaks a rule also counts as a misuse, so a caller cannot hide it by ignoring the result.
 //
 // cuInit reads the machine from the environment:
 //   SIMULATED_GPUS        a letter for each GPU (default "ss"): s for full support, v for no virtual memory
@@ -11,26 +11,34 @@
 //   CUDA_VISIBLE_DEVICES  which of them are seen, in order
 #include <cuda.h>
 #include <fcntl.h>
+#include <pthread.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <deque>
 #include <functional>
 #include <map>
 #include <mutex>
 #include <set>
 #include <sstream>
 #include <string>
-#include <utility>
 #include <vector>
+
+struct Work {
+  std::function<void()> run;
+  CUdeviceptr target = 0;  // where it writes, if it does
+};
 
 struct CUctx_st {
   int device;
   int retained;
-  std::vector<std::function<void()>> pending;
+  std::deque<Work> pending;
+  size_t finished = 0;  // how much work has left `pending`
 };
 
 struct CUstream_st {
@@ -64,6 +72,7 @@ struct Mapping {
 
 struct State {
   std::mutex mutex;
+  std::mutex running[8];  // for each device, held while its work runs; taken before `mutex`
   pid_t started_in = 0;
   bool shut_down = false;
   std::vector<Gpu> gpus;
@@ -78,6 +87,8 @@ struct State {
 };
 
 State& state = *new State;
+[[maybe_unused]] const int fork_handlers =
+    pthread_atfork([] { state.mutex.lock(); }, [] { state.mutex.unlock(); }, [] { state.mutex.unlock(); });
 thread_local CUcontext stack[16];
 thread_local int depth = 0;
 
@@ -95,8 +106,8 @@ CUresult admit(const char* call, bool needs_init) {
   return CUDA_SUCCESS;
 }
 
-#define ENTER_IF(needs_init)         \
-  std::lock_guard lock(state.mutex); \
+#define ENTER_IF(needs_init)          \
+  std::unique_lock lock(state.mutex); \
   if (CUresult refusal = admit(__func__, needs_init)) return refusal
 #define ENTER() ENTER_IF(true)
 #define REQUIRE(condition) \
@@ -145,6 +156,13 @@ bool is_accessible(CUdeviceptr address, size_t size, int device) {
   return mapping != state.mappings.end() && mapping->first <= address &&
          address + size <= mapping->first + mapping->second.size &&
          mapping->second.accessible_from.count(device);
+}
+
+bool is_idle(CUdeviceptr address, size_t size) {
+  auto writes_there = [=](const Work& work) { return work.target - address < size; };
+  return std::none_of(state.gpus.begin(), state.gpus.end(), [=](const Gpu& gpu) {
+    return std::any_of(gpu.context.pending.begin(), gpu.context.pending.end(), writes_there);
+  });
 }
 
 size_t free_bytes(int device) {
@@ -309,7 +327,18 @@ CUresult cuCtxGetDevice(CUdevice* device) {
 
 CUresult cuCtxSynchronize() {
   ENTER_CONTEXT();
-  for (const auto& work : std::exchange(current()->pending, {})) work();
+  CUcontext context = current();
+  size_t needed = context->finished + context->pending.size();
+  if (context->pending.empty()) return CUDA_SUCCESS;
+  lock.unlock();
+  std::lock_guard running(state.running[context->device]);
+  for (lock.lock(); context->finished < needed; ++context->finished) {
+    Work work = context->pending.front();
+    lock.unlock();
+    work.run();
+    lock.lock();
+    context->pending.pop_front();
+  }
   return CUDA_SUCCESS;
 }
 
@@ -389,7 +418,7 @@ CUresult cuMemMap(CUdeviceptr address, size_t size, size_t offset, CUmemGenericA
 CUresult cuMemUnmap(CUdeviceptr address, size_t size) {
   ENTER_CONTEXT();
   REQUIRE(is_whole_mapping(address, size));
-  REQUIRE(state.gpus[state.mappings[address].device].context.pending.empty());
+  REQUIRE(is_idle(address, size));
   mmap(host(address), size, PROT_NONE, kAnonymous | MAP_FIXED, -1, 0);
   state.mappings.erase(address);
   return CUDA_SUCCESS;
@@ -480,13 +509,13 @@ CUresult cuStreamDestroy(CUstream stream) {
 CUresult cuLaunchHostFunc(CUstream stream, CUhostFn function, void* argument) {
   ENTER_CONTEXT();
   REQUIRE(stream);
-  stream->context->pending.push_back([=] { function(argument); });
+  stream->context->pending.push_back({[=] { function(argument); }});
   return CUDA_SUCCESS;
 }
 
 CUresult cuMemsetD8Async(CUdeviceptr target, unsigned char value, size_t size, CUstream stream) {
   ENTER_CONTEXT();
   REQUIRE(stream && is_accessible(target, size, stream->context->device));
-  stream->context->pending.push_back([=] { std::memset(host(target), value, size); });
+  stream->context->pending.push_back({[=] { std::memset(host(target), value, size); }, target});
   return CUDA_SUCCESS;
 }

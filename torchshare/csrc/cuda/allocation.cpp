@@ -6,12 +6,12 @@
 
 #include <cerrno>
 #include <cstdint>
-#include <cstdio>
 #include <cstring>
 #include <map>
 #include <mutex>
 #include <set>
-#include <utility>
+
+#include "releaser.h"
 
 namespace torchshare::cuda {
 namespace {
@@ -27,7 +27,6 @@ struct Table {
   std::map<Id, std::weak_ptr<Allocation>> by_id;
   std::map<Address, Range> by_end;
   std::set<int> descriptors;
-  std::vector<Mapping> unreleased;
 };
 
 // Never destroyed: a tensor may be released after the static destructors.
@@ -78,47 +77,13 @@ void grant_to_peers(const Mapping& mapping) {
   }
 }
 
-// Goes on from wherever an earlier attempt stopped.
-void give_back(Mapping& mapping) {
-  if (!mapping.has_handle) return;
-  const Driver& api = driver();
-  InContext context(mapping.device);
-  if (mapping.in_use) api.synchronize();
-  mapping.in_use = false;
-  if (mapping.mapped) api.unmap(mapping.address, mapping.size);
-  mapping.mapped = false;
-  if (mapping.address) api.free_range(mapping.address, mapping.size);
-  mapping.address = 0;
-  api.release(mapping.handle);
-  mapping.has_handle = false;
-  context.leave();
-}
-
-void release(Mapping mapping, bool report) {
-  try {
-    give_back(mapping);
-  } catch (const Error& error) {
-    if (error.result == kDeinitialized) return;
-    if (report) std::fprintf(stderr, "torchshare: while releasing GPU memory, %s.\n", error.what());
-    std::lock_guard lock(table.mutex);
-    if (mapping.has_handle) table.unreleased.push_back(mapping);
-  }
-}
-
-void retry_unreleased() {
-  std::unique_lock lock(table.mutex);
-  std::vector<Mapping> waiting = std::exchange(table.unreleased, {});
-  lock.unlock();
-  for (const Mapping& mapping : waiting) release(mapping, false);
-}
-
 }  // namespace
 
 Allocation::Allocation(const Id& id, int device) : id_(id) { mapping_.device = device; }
 
 Allocation::Pointer Allocation::create(const Id& id, int device, std::size_t size) {
   InContext context(device);
-  retry_unreleased();
+  Releaser::get().prepare();
   std::size_t granularity = granularity_of(device);
   Properties properties = properties_for(device);
   Pointer allocation(new Allocation(id, device));
@@ -137,7 +102,7 @@ Allocation::Pointer Allocation::import(const Id& id, int device, std::size_t siz
   static auto& one_at_a_time = *new std::mutex;
   std::lock_guard lock(one_at_a_time);
   if (Pointer known = find(id)) return known;
-  retry_unreleased();
+  Releaser::get().prepare();
   Pointer allocation(new Allocation(id, device));
   int copy = fcntl(descriptor, F_DUPFD_CLOEXEC, 0);
   if (copy < 0) throw Error(std::string("cannot keep a descriptor of GPU memory: ") + std::strerror(errno));
@@ -205,6 +170,10 @@ int Allocation::descriptor() {
   return descriptor_;
 }
 
+void wait_for_releases() {
+  if (!closed()) Releaser::get().wait();
+}
+
 Allocation::~Allocation() {
   if (closed()) return;
   try {
@@ -216,8 +185,7 @@ Allocation::~Allocation() {
       if (mapping_.in_use) table.by_end.erase(address() + size());
       if (table.descriptors.erase(descriptor_)) close(descriptor_);
     }
-    retry_unreleased();
-    release(mapping_, true);
+    Releaser::get().add(mapping_);
   } catch (const std::exception&) {  // out of host memory: the mapping stays until the process ends
   }
 }

@@ -43,7 +43,7 @@ class Allocation {
 
   Allocation(const Allocation&) = delete;
   Allocation& operator=(const Allocation&) = delete;
-  // Waits for the device. If the driver fails, it says so on stderr and a later call tries again.
+  // Leaves the mapping to the releaser, and so neither calls the driver nor waits.
   ~Allocation();
 
   const Id& id() const { return id_; }
@@ -64,5 +64,8 @@ class Allocation {
   Mapping mapping_;
   int descriptor_ = -1;  // guarded by the table's mutex
 };
+
+// Returns when the allocations that were destroyed before the call have been given back to the driver.
+void wait_for_releases();
 
 }  // namespace torchshare::cuda

@@ -45,15 +45,11 @@ Pointer* held_by(PyObject* capsule) {
   return static_cast<Pointer*>(PyCapsule_GetPointer(capsule, kAllocation));
 }
 
-void drop_allocation(PyObject* capsule) {
-  Pointer* held = held_by(capsule);
-  if (held->use_count() == 1) attempt([&] { held->reset(); });
-  delete held;
-}
+void drop_allocation(PyObject* capsule) { delete held_by(capsule); }
 
 // (capsule, id, device, address, size), or None.
 PyObject* describe(const Pointer& allocation) {
-  if (!allocation) Py_RETURN_NONE;
+  if (!allocation) return Py_NewRef(Py_None);
   std::unique_ptr<Pointer> held(new (std::nothrow) Pointer(allocation));
   if (!held) return PyErr_NoMemory();
   PyObject* capsule = PyCapsule_New(held.get(), kAllocation, drop_allocation);
@@ -83,7 +79,11 @@ PyObject* synchronize(PyObject*, PyObject* arguments) {
   int device = 0;
   if (!PyArg_ParseTuple(arguments, "i", &device) || !attempt([&] { cuda::synchronize(device); }))
     return nullptr;
-  Py_RETURN_NONE;
+  return Py_NewRef(Py_None);
+}
+
+PyObject* wait_for_releases(PyObject*, PyObject*) {
+  return attempt(cuda::wait_for_releases) ? Py_NewRef(Py_None) : nullptr;
 }
 
 PyObject* create(PyObject*, PyObject* arguments) {
@@ -143,6 +143,7 @@ PyMethodDef methods[] = {
     {"forked", forked, METH_NOARGS, nullptr},
     {"devices", devices, METH_NOARGS, nullptr},
     {"synchronize", synchronize, METH_VARARGS, nullptr},
+    {"wait_for_releases", wait_for_releases, METH_NOARGS, nullptr},
     {"create", create, METH_VARARGS, nullptr},
     {"attach", attach, METH_VARARGS, nullptr},
     {"find", find, METH_O, nullptr},

@@ -1,8 +1,12 @@
 """Checks of the native route, on allocations and their bytes."""
 
+import contextlib
 import os
+import pickle
+from multiprocessing.reduction import ForkingPickler
+from types import SimpleNamespace
 
-from ....cuda import _allocation
+from ....cuda import _allocation, _driver
 from ....cuda._allocation import Allocation
 from . import raw
 from .harness import Peer, expect, expect_fork_refusal, open_descriptors, reverse_devices
@@ -58,7 +62,24 @@ def _pending_write(peer: Peer) -> None:
     expect("the bytes", peer.call(lambda _, memory: raw.read(memory, _SIZE), memory), b"\7" * _SIZE)
 
 
+def _send_and_stay_busy(kept: SimpleNamespace) -> list[bytes]:
+    dropped = holding(b"drop")
+    messages = [bytes(ForkingPickler.dumps(holding(data))) for data in (b"1st", b"2nd")]
+    kept.work = contextlib.ExitStack()
+    kept.work.enter_context(raw.busy(0))
+    del dropped
+    return messages
+
+
+def _busy_sender(peer: Peer) -> None:
+    # Each message holds the sender's last reference, so loading it begins a release there.
+    arrived = [raw.read(pickle.loads(message), 3) for message in peer.call(_send_and_stay_busy)]
+    peer.call(lambda kept: kept.work.close())
+    expect("the bytes", arrived, [b"1st", b"2nd"])
+
+
 def _usage(_: object) -> tuple[int, int]:
+    _driver.native().wait_for_releases()
     return raw.free_bytes(0), open_descriptors()
 
 
@@ -68,6 +89,7 @@ def _memory_returns(peer: Peer) -> None:
         expect("the bytes", peer.call(lambda _, memory: raw.read(memory, 8), holding(data)), data)
 
     def usage() -> list[tuple[int, int]]:
+        _driver.native().wait_for_releases()  # the peer's count of free bytes includes ours
         return [peer.call(_usage), _usage(None)]
 
     send(0)
@@ -89,6 +111,7 @@ CHECKS = {
     "use after the sender exits": _outlives_sender,
     "reordered devices": _reordered_devices,
     "a write pending on a side stream": _pending_write,
+    "releases while the sender's GPU is busy": _busy_sender,
     "memory back after 1,000 sends": _memory_returns,
     "fork after CUDA": _fork,
 }

@@ -12,7 +12,7 @@ import cloudpickle
 
 from ....cuda import _driver
 
-_TIMEOUT_S = 120
+_TIMEOUT_S = 60
 
 
 class NotApplicable(Exception):
@@ -90,7 +90,7 @@ def expect(what: str, found: object, wanted: object) -> None:
 def expect_refusal(words: str, action: Callable[[], object]) -> None:
     try:
         action()
-    except RuntimeError as error:
+    except (RuntimeError, Warning) as error:
         if words not in str(error):
             raise
     else:

@@ -9,6 +9,7 @@ from ....cuda._allocation import Allocation
 
 _NON_BLOCKING = 1
 _DELAY_US = 300_000
+_gate = (c_uint64 * 8)()  # room for a sem_t, which the driver may use after `busy` has returned
 
 
 def call(name: str, *arguments: object) -> None:
@@ -50,6 +51,22 @@ def fill_later(ordinal: int, address: int, value: int, size: int) -> None:
         call("cuLaunchHostFunc", stream, ctypes.CDLL(None).usleep, c_void_p(_DELAY_US))
         call("cuMemsetD8Async", c_uint64(address), value, c_size_t(size), stream)
         call("cuStreamDestroy_v2", stream)
+
+
+@contextlib.contextmanager
+def busy(ordinal: int) -> Iterator[None]:
+    """Queue work on a side stream that does not finish before the block ends."""
+    libc, stream = ctypes.CDLL(None), c_void_p()
+    libc.sem_init(_gate, 0, 0)
+    with context_of(ordinal):
+        call("cuStreamCreate", byref(stream), _NON_BLOCKING)
+        call("cuLaunchHostFunc", stream, libc.sem_wait, _gate)
+    try:
+        yield
+    finally:
+        libc.sem_post(_gate)
+        with context_of(ordinal):
+            call("cuStreamDestroy_v2", stream)
 
 
 def free_bytes(ordinal: int) -> int:

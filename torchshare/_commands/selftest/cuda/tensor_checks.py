@@ -1,19 +1,23 @@
-"""Checks of CUDA tensors, on both routes."""
+"""Checks of CUDA tensors. Each one asserts the route that its tensors take."""
 
 import functools
+import pickle
+import pickletools
+import warnings
 from collections.abc import Callable
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
+from torch.multiprocessing import reductions
 
 import torchshare
 
 from .... import cuda
-from ....cuda import _ipc
 from . import raw
 from .harness import Peer, expect, expect_fork_refusal, expect_refusal, reverse_devices
-
-Route = Callable[[Any], Any]
+from .loader_check import pinned_batches
+from .routes import Route, expect_arrivals
 
 
 def _ramp(*shape: int) -> torch.Tensor:
@@ -99,39 +103,74 @@ def _reordered_devices(route: Route, peer: Peer) -> None:
     expect("the device, the values and a copy to another GPU", found, (ordinal, [0, 1, 2], [0, 2]))
 
 
+def _on_route(check: Callable[[Route, Peer], None], route: Route, peer: Peer) -> None:
+    check(route, peer)
+    peer.call(expect_arrivals, route)
+
+
+def _torchs_pickle(peer: Peer) -> None:
+    tensor = Route.IPC(_ramp(3))
+    message = bytes(ForkingPickler.dumps(tensor))
+    words = [word for _, word, _ in pickletools.genops(message) if isinstance(word, str)]
+    expect("the function that loads it", words[:2], [reductions.__name__, "rebuild_cuda_tensor"])
+    expect("names of torchshare", [word for word in words if word.startswith("torchshare")], [])
+    peer.call(lambda kept, message: setattr(kept, "tensor", pickle.loads(message)), message)
+    expect("the values", peer.call(lambda kept: kept.tensor.tolist()), [0, 1, 2])
+    peer.call(expect_arrivals, Route.IPC)
+
+
+def _not_cut_off(peer: Peer) -> None:
+    tensors = [_ramp(2), _ramp(2)]  # neighbours in the allocator, of which torch's cache notes only the last
+    for name, tensor in zip(("first", "second"), tensors, strict=True):
+        rebuild, arguments = reductions.reduce_tensor(tensor)
+        peer.call(lambda kept, name, f, a: setattr(kept, name, f(*a)), name, rebuild, arguments)
+    with warnings.catch_warnings(action="error", category=torchshare.TorchShareWarning):
+        expect_refusal("Share it before sending", lambda: cuda.share(tensors[0]))
+    _add(Route.IPC(tensors[0]), 10)
+    expect("the sender's write", peer.call(lambda kept: kept.first.tolist()), [10, 11])
+    expect("check() on what arrived", peer.call(lambda kept: torchshare.check(kept.first).ok), False)
+    peer.call(expect_arrivals, Route.IPC)
+
+
 def _outlives_sender(peer: Peer) -> None:
     made, moved = peer.call(lambda _: (cuda.empty(2).fill_(7), cuda.share(_ramp(2))))
     peer.kill()
     _add(made, 1)
     expect("the values after the sender's end", (made.tolist(), moved.tolist()), ([8, 8], [0, 1]))
+    for tensor in made, moved:
+        Route.NATIVE.expect_memory(tensor, arrived=True)
 
 
 def _pending_write(peer: Peer) -> None:
     tensor = cuda.empty(4, dtype=torch.uint8, device=0).zero_()
+    Route.NATIVE.expect_memory(tensor)
     peer.call(lambda _, tensor: tensor.tolist(), tensor)  # so that the peer is faster than the delay
     raw.fill_later(0, tensor.data_ptr(), 7, 4)
     expect("the values", peer.call(lambda _, tensor: tensor.tolist(), tensor), [7] * 4)
 
 
-def _train_own_row(worker: Any) -> torch.Tensor:
+def _train_own_row(worker: Any) -> list[torch.Tensor]:
     weight = worker.model.weight
     for _ in range(5):
         weight.grad = None
         weight[worker.rank].sum().backward()
         # Only this row is written, so no update is lost to a race and the result is exact.
         weight.detach()[worker.rank].sub_(weight.grad[worker.rank])
-    return weight.detach()[worker.rank] * 2  # from torch's allocator, and still wanted after this worker ends
+    row = weight.detach()[worker.rank] * 2
+    # Both are from torch's allocator, and still wanted after this worker has ended.
+    return [row, row.cpu()[None].to_sparse_csr().to(row.device)]
 
 
 def _hogwild(_: Peer) -> None:
     model = torch.nn.Embedding.from_pretrained(_ramp(2, 2), freeze=False)
     results = torchshare.hogwild(_train_own_row, model, workers=2, timeout=120)
     expect("the weights", model.weight.tolist(), [[-5, -4], [-3, -2]])
-    expect("the results", [result.tolist() for result in results], [[-10, -8], [-6, -4]])
-    expect("the results' route", [_ipc.carries(result.untyped_storage()) for result in results], [False] * 2)
+    for tensor in [model.weight, *results[0], *results[1]]:
+        Route.NATIVE.expect_memory(tensor)
+    values = [[row.tolist(), sparse.values().tolist()] for row, sparse in results]
+    expect("the dense and the CSR results", values, [[[-10, -8]] * 2, [[-6, -4]] * 2])
 
 
-_ROUTES: dict[str, Route] = {"torch's IPC": lambda obj: obj, "native": cuda.share}
 _ON_EACH_ROUTE: dict[str, Callable[[Route, Peer], None]] = {
     "values and writes in both directions": _both_directions,
     "views": _views,
@@ -145,11 +184,14 @@ _ON_EACH_ROUTE: dict[str, Callable[[Route, Peer], None]] = {
 }
 CHECKS: dict[str, Callable[[Peer], None]] = {
     **{
-        f"{name} ({route_name})": functools.partial(check, route)
+        f"{name} ({route.value})": functools.partial(_on_route, check, route)
         for name, check in _ON_EACH_ROUTE.items()
-        for route_name, route in _ROUTES.items()
+        for route in Route
     },
+    "torch's own pickle from a bare ForkingPickler": _torchs_pickle,
+    "share after a direct reduce_tensor": _not_cut_off,
     "use after the sender exits": _outlives_sender,
     "a write pending on a side stream": _pending_write,
     "two Hogwild workers": _hogwild,
+    "pin_memory=True on batches in the heap": pinned_batches,
 }

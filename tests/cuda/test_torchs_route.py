@@ -1,0 +1,240 @@
+"""Memory from torch's allocator crosses by torch's own functions, and only gains what torch lacks."""
+
+import io
+import os
+import pickle
+import threading
+from multiprocessing.reduction import ForkingPickler
+
+import pytest
+import torch
+from torch import nn
+from torch.multiprocessing import reductions
+
+import torchshare
+from torchshare import TorchShareError, TorchShareWarning, cuda
+from torchshare._commands.selftest.cuda.harness import Peer
+from torchshare._commands.selftest.cuda.routes import Route
+from torchshare._compat.cuda import was_received
+from torchshare._layouts import buffers
+from torchshare.cuda import _allocation
+from torchshare.cuda._results import make_sends_outlive_this_process
+
+from . import host_torch
+from .simulation import in_child, peer, trace, with_cuda_tensors
+
+
+def ones(size=2, device="cuda:0"):
+    return torch.ones(size, device=device)
+
+
+def csr():
+    return torch.eye(2).to_sparse_csr().to("cuda:0")
+
+
+def dumps(obj):
+    return bytes(ForkingPickler.dumps(obj))
+
+
+@with_cuda_tensors
+def test_each_send_is_counted_down_once():
+    with peer() as receiver:
+        tensor = ones()
+        receiver.keep(first=tensor)
+        receiver.keep(second=tensor)
+        assert host_torch.counters() == [1, 0]
+        receiver.call(lambda kept: vars(kept).clear())
+        assert host_torch.counters() == [0, 0] and "cuMemCreate" not in trace()
+
+
+@with_cuda_tensors
+def test_a_failed_send_is_counted_down():
+    with pytest.raises(TypeError, match="lock"):
+        dumps([ones(), ones().untyped_storage(), csr(), threading.Lock()])
+    assert host_torch.counters() == [0] * 5
+
+
+@with_cuda_tensors
+def test_a_refused_arrival_is_counted_down():
+    tensor = ones()
+    with Peer("fork") as child, pytest.raises(TorchShareError, match="forked after CUDA"):
+        child.keep(tensor=tensor)
+    assert host_torch.counters() == [0]
+
+
+@with_cuda_tensors
+def test_a_dropped_tensor_comes_back_and_is_counted_down_when_it_goes():
+    reader, writer = torch.multiprocessing.Pipe()
+    writer.send(ones())
+    tensor = reader.recv()
+    assert tensor.tolist() == [1, 1] and host_torch.counters() == [1]
+    del tensor
+    assert host_torch.counters() == [0]
+
+
+@with_cuda_tensors
+def test_a_dropped_tensor_that_came_back_and_went_on_keeps_its_memory():
+    with peer() as receiver:
+        reader, writer = torch.multiprocessing.Pipe()
+        writer.send(ones())
+        receiver.keep(tensor=reader.recv())
+        assert host_torch.counters() == [1, 1]  # only the first export holds the allocator's memory
+
+
+@with_cuda_tensors
+def test_a_received_tensor_is_refused_by_a_send_and_by_check():
+    with peer() as sender:
+        tensor = sender.call(lambda _: ones())
+        for obj in tensor, tensor[1:], tensor.untyped_storage():
+            with pytest.raises(TorchShareError, match=r"clone\(\).*torchshare\.cuda\.share"):
+                dumps(obj)
+            assert "['it'] cannot cross: Attempted to send" in str(torchshare.check({"it": obj}))
+        assert torchshare.check([tensor.clone(), cuda.empty(1)]).ok
+        assert host_torch.counters() == [] and _allocation._unread == {}
+
+
+@with_cuda_tensors
+def test_the_senders_end_is_named_as_a_likely_cause():
+    with peer() as sender:
+        message = sender.call(lambda _: dumps(ones().untyped_storage()))
+    with pytest.raises(TorchShareError, match=r"sender has ended.*invalid resource handle"):
+        pickle.loads(message)
+
+
+@with_cuda_tensors
+def test_a_receiver_that_does_not_see_the_uuid_uses_the_ordinal():
+    def rename_gpus(_):
+        torch.cuda.get_device_properties = lambda index: type("Properties", (), {"uuid": f"other-{index}"})
+
+    with peer() as receiver:
+        receiver.call(rename_gpus)
+        arrived = receiver.call(lambda _, it: (it.device.index, it.tolist()), ones(device="cuda:1"))
+        assert arrived == (1, [1, 1])
+
+
+PLAIN = {
+    "a view": lambda: ones(4)[1::2],
+    "a leaf": lambda: ones().requires_grad_(),
+    "a state dict": lambda: nn.Linear(2, 2).to("cuda:0").state_dict(keep_vars=True),
+    "COO": lambda: torch.eye(2).to_sparse().to("cuda:0"),
+    "CSR": csr,
+}
+
+
+@pytest.mark.parametrize("kind", PLAIN)
+@with_cuda_tensors
+def test_a_bare_pickler_gives_the_bytes_that_stock_torch_gives(kind):
+    obj = PLAIN[kind]()
+    # Each export has a counter of its own, so both picklers are given the same export.
+    export, exports = torch.UntypedStorage._share_cuda_, {}
+    torch.UntypedStorage._share_cuda_ = lambda it: exports.setdefault(it._cdata, export(it))
+    ours, file = dumps(obj), io.BytesIO()
+    ForkingPickler(file).dump(obj)
+    torchshare.uninstall()
+    assert ours == file.getvalue() == dumps(obj) and b"rebuild_cuda_tensor" in ours
+
+
+@with_cuda_tensors
+def test_a_bare_pickler_keeps_what_torch_would_lose():
+    def describe(_, message):
+        named, conjugate, sparse, native = pickle.loads(message)
+        return named.label, conjugate.is_conj(), type(sparse), sparse.requires_grad, native.tolist()
+
+    with peer() as receiver:
+        named = ones()
+        named.label = "kept"
+        conjugate = torch.tensor([1j]).to("cuda:0").conj()
+        sparse = nn.Parameter(torch.eye(2).to_sparse().to("cuda:0"))
+        message = dumps([named, conjugate, sparse, cuda.empty(1).fill_(3)])
+        assert receiver.call(describe, message) == ("kept", True, nn.Parameter, True, [3])
+
+
+def rebuild_by_name(*arguments):
+    tensor = reductions.rebuild_cuda_tensor(
+        *arguments[:6], int(arguments[6].removeprefix("gpu")), *arguments[7:]
+    )
+    os.environ["REBUILT_BY_NAME"] = "yes"
+    return tensor
+
+
+@pytest.mark.parametrize("registered", [False, True])
+@with_cuda_tensors
+def test_a_patched_reduce_tensor_is_used(registered):
+    """As inference servers do, the patch puts a name of its own in the place of the ordinal."""
+    stock = reductions.reduce_tensor
+
+    def reduce_by_name(tensor):
+        _, arguments = stock(tensor)
+        return rebuild_by_name, (*arguments[:6], f"gpu{arguments[6]}", *arguments[7:])
+
+    with peer() as receiver:
+        reductions.reduce_tensor = reduce_by_name
+        if registered:
+            reductions.init_reductions()
+        arrived = receiver.call(lambda _, it: (it.tolist(), os.environ["REBUILT_BY_NAME"]), ones())
+        assert arrived == ([1, 1], "yes") and b"rebuild_by_name" in dumps(ones())
+
+
+def with_attribute(value):
+    tensor = torch.zeros(1)
+    tensor.label, tensor.on_gpu = "kept", value
+    return tensor
+
+
+class TestAnAttributeOfAnotherTensor:
+    """Stock torch drops attributes, so one that cannot go must not cost the message."""
+
+    def expect_left_out(self, tensor, reason):
+        with pytest.warns(TorchShareWarning, match=f"'on_gpu'.*left out.*{reason}"):
+            assert vars(pickle.loads(dumps(tensor))) == {"label": "kept"}
+
+    @pytest.mark.parametrize("route", Route)
+    @with_cuda_tensors
+    def test_arrives_where_it_can(self, route):
+        with peer() as receiver:
+            value = route(ones())
+            receiver.call(lambda _, it: it.on_gpu.add_(1).tolist(), with_attribute(value))
+            assert value.tolist() == [2, 2]
+
+    @with_cuda_tensors
+    def test_is_left_out_if_it_was_received(self):
+        with peer() as sender:
+            tensor = with_attribute([sender.call(lambda _: ones())])
+            self.expect_left_out(tensor, "received from another process")
+            assert "on_gpu[0] would be dropped" in str(torchshare.check(tensor))
+
+    @with_cuda_tensors
+    def test_is_left_out_if_torch_cannot_export_it(self):
+        value = ones()
+        value.untyped_storage().foreign = True
+        self.expect_left_out(with_attribute({"deep": value}), "invalid device pointer")
+
+    @with_cuda_tensors
+    def test_is_left_out_by_a_forked_sender(self):
+        in_child(self.expect_left_out, with_attribute(ones()), "forked after CUDA")
+
+
+class Opaque:
+    def __init__(self, **parts):
+        vars(self).update(parts)
+
+
+@pytest.mark.parametrize("gpus", ["ss", "vv"], ids=["with the native route", "without it"])
+@with_cuda_tensors
+def test_last_results_do_not_stay_on_their_senders_memory(gpus):
+    def finish(kept):
+        base, exported = ones(4), ones()
+        reductions.reduce_tensor(exported)
+        make_sends_outlive_this_process()
+        return Opaque(base=base, view=base[2:], csr=csr(), exported=exported, received=kept.received)
+
+    os.environ["SIMULATED_GPUS"] = gpus
+    with peer() as worker:
+        worker.keep(received=ones())
+        result = worker.call(finish)
+    storages = [part.untyped_storage() for tensor in vars(result).values() for part in buffers(tensor)]
+    assert len(storages) == 7 and not any(map(was_received, storages))
+    assert (_allocation.containing(result.csr.values().data_ptr()) is not None) == (gpus == "ss")
+    result.base.add_(1)
+    values = result.view, result.csr.values(), result.exported, result.received
+    assert [tensor.tolist() for tensor in values] == [[2, 2], [1, 1], [1, 1], [1, 1]]
