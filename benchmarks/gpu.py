@@ -32,6 +32,9 @@ class Sample(NamedTuple):
     send_s: float
 
 
+Samples = dict[str, dict[str, list[list[Sample]]]]  # by case, by contender and by round
+
+
 class Case(NamedTuple):
     name: str
     make: Callable[[float], Any]  # a payload whose elements all have the given value
@@ -57,6 +60,12 @@ def set_up(contender: str) -> Callable[[Any], Any]:
     return share if contender == NATIVE else lambda payload: payload
 
 
+def finish_releases(contender: str) -> None:
+    """Keep the release of one payload from being charged to the send of the next."""
+    if contender == NATIVE:
+        importlib.import_module("torchshare.cuda._driver").native().wait_for_releases()
+
+
 def receive(contender: str, pipe: Connection) -> None:
     set_up(contender)
     kept = []
@@ -66,10 +75,12 @@ def receive(contender: str, pipe: Connection) -> None:
         kept[:] = [payload] if keep else []
         pipe.send(value)
         del message, payload
-        pipe.send(None)  # the release is over, and will not be charged to the next send
+        finish_releases(contender)
+        pipe.send(None)
 
 
-def time_case(case: Case, prepare: Callable[[Any], Any], pipe: Connection, sends: int) -> list[Sample]:
+def time_case(case: Case, contender: str, pipe: Connection, sends: int) -> list[Sample]:
+    prepare = set_up(contender)
     samples = []
     payload, value = None, 0.0
     for number in range(WARM_UP + sends):
@@ -87,29 +98,40 @@ def time_case(case: Case, prepare: Callable[[Any], Any], pipe: Connection, sends
         pipe.recv()
         if not case.repeated:
             payload = None
+            finish_releases(contender)
     return samples[WARM_UP:]
 
 
 def measure(contender: str, sends: int, megabytes: int) -> dict[str, list[Sample]]:
-    prepare = set_up(contender)
+    set_up(contender)
     pipe, theirs = SPAWN.Pipe()
     receiver = SPAWN.Process(target=receive, args=(contender, theirs), daemon=True)
     receiver.start()
     theirs.close()
-    samples = {case.name: time_case(case, prepare, pipe, sends) for case in cases(megabytes)}
+    samples = {case.name: time_case(case, contender, pipe, sends) for case in cases(megabytes)}
     pipe.send(None)
     receiver.join()
     return samples
 
 
-def report(samples: dict[str, dict[str, list[Sample]]]) -> None:
-    print("| Case | Contender | Send (µs, median) | Speed against stock | Making the payload (µs) |")
+def median_send(rounds: list[list[Sample]]) -> float:
+    return statistics.median(sample.send_s for taken in rounds for sample in taken)
+
+
+def report(samples: Samples) -> None:
+    print("\n| Case | Contender | Send (µs, median) | Speed against stock (range) | Making it (µs) |")
     print("|---|---|--:|--:|--:|")
     for case, by_contender in samples.items():
-        stock = statistics.median(sample.send_s for sample in by_contender[STOCK])
-        for contender, taken in by_contender.items():
-            make, send = map(statistics.median, zip(*taken, strict=True))
-            print(f"| {case} | {contender} | {send * 1e6:,.0f} | {stock / send:.2f}x | {make * 1e6:,.0f} |")
+        stock = by_contender[STOCK]
+        for contender, rounds in by_contender.items():
+            send = median_send(rounds)
+            make = statistics.median(sample.make_s for taken in rounds for sample in taken)
+            ratios = [
+                median_send([theirs]) / median_send([ours])
+                for theirs, ours in zip(stock, rounds, strict=True)
+            ]
+            speed = f"{median_send(stock) / send:.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+            print(f"| {case} | {contender} | {send * 1e6:,.0f} | {speed} | {make * 1e6:,.0f} |")
 
 
 def positive(text: str) -> int:
@@ -129,12 +151,13 @@ def main() -> None:
     if not torch.cuda.is_available():
         sys.exit("This benchmark needs a GPU and a CUDA build of torch.")
     print(f"{torch.cuda.get_device_name(0)}, torch {torch.__version__}, CUDA {torch.version.cuda}\n")
-    samples: dict[str, dict[str, list[Sample]]] = defaultdict(lambda: defaultdict(list))
+    samples: Samples = defaultdict(lambda: defaultdict(list))
     for contender in CONTENDERS * options.rounds:
         with ProcessPoolExecutor(1, SPAWN) as sender:
             measured = sender.submit(measure, contender, options.sends, options.megabytes).result()
         for case, taken in measured.items():
-            samples[case][contender] += taken
+            samples[case][contender].append(taken)
+            print(f"{contender}, {case}: {median_send([taken]) * 1e6:,.0f} µs", flush=True)
     report(samples)
 
 

@@ -1,9 +1,12 @@
+import sys
+
 import pytest
 
 from torchshare._commands.selftest import cuda as selftest
 from torchshare._commands.selftest.cuda import driver_checks, tensor_checks
 from torchshare._commands.selftest.cuda.harness import expect
 
+from . import on_hardware
 from .simulation import build_accelerator, in_child, needs_host_torch, python
 
 
@@ -24,6 +27,18 @@ def test_the_tensor_half_passes_on_host_memory(simulator):
     lines = result.stdout.splitlines()
     assert lines == [f"ok    tensor: {name}" for name in tensor_checks.CHECKS], result.stderr
     assert result.returncode == 0 and "simulated driver" not in result.stderr
+
+
+def test_the_gpu_target_runs_on_after_a_failure_and_keeps_its_time_limits(monkeypatch, capfd):
+    def step(name, code, limit_s=60):
+        return on_hardware.Step(name, [sys.executable, "-c", code], limit_s)
+
+    steps = [step("fails", "exit(3)"), step("hangs", "import signal; signal.pause()", 0.2), step("last", "")]
+    monkeypatch.setattr(on_hardware, "BUILD", step("build", ""))
+    monkeypatch.setattr(on_hardware, "CHECKS", steps)
+    assert on_hardware.main() == 1
+    summary = [line.partition(" after ")[0] for line in capfd.readouterr().out.splitlines()[-4:]]
+    assert summary == ["build: passed", "fails: FAILED with status 3", "hangs: TIMED OUT", "last: passed"]
 
 
 @pytest.mark.parametrize(
