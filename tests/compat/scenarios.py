@@ -5,11 +5,14 @@ import textwrap
 from tests.support import run_script
 
 _RUNNER = """
-import os, signal, sys, traceback
+import gc, os, signal, sys, traceback
 
 
 def in_fork(function, *args):
     sys.stdout.flush()
+    gc.freeze()
+    if "torch" in sys.modules:  # Compile torchshare once, even where the environment forbids caching it.
+        sys.pycache_prefix, sys.dont_write_bytecode = os.path.abspath("cache"), False
     child = os.fork()
     if child == 0:
         signal.alarm(60)

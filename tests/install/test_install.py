@@ -88,3 +88,58 @@ def test_without_a_compiler_it_installs_works_and_says_why_it_is_slow(dist, tmp_
     assert "install a C++17 compiler" in doctor
     selftest = environment.python("-m", "torchshare", "selftest")
     assert selftest.startswith("transport: torch\n") and selftest.endswith("5 passed, 0 failed\n")
+
+
+def other_python(folder, *packages):
+    if not shutil.which("micromamba"):
+        pytest.skip("another Python comes from micromamba, which is not installed")
+    run(
+        "micromamba",
+        "create",
+        "-qy",
+        "-p",
+        folder / "python",
+        "-c",
+        "conda-forge",
+        "pip",
+        *packages,
+        cwd=folder,
+    )
+    return folder / "python/bin/python"
+
+
+def test_a_wheel_from_the_headers_of_3_12_1_counts_references_to_constants(dist, tmp_path):
+    """Those headers take None, True and False to be immortal, which they are not in Python 3.11."""
+    python = other_python(tmp_path, "python=3.12.1")
+    run(python, "-m", "pip", "wheel", "--no-deps", "--no-cache-dir", dist[0], cwd=tmp_path)
+    (wheel,) = tmp_path.glob("*-abi3-*.whl")
+    program = """if True:
+        import multiprocessing, sys, torch, torchshare
+
+        queue = multiprocessing.Queue()
+
+        def counts_after(messages):
+            for _ in range(messages):
+                queue.put(torch.ones(1))
+                queue.get(timeout=60)
+            return [sys.getrefcount(constant) for constant in (None, True, False, NotImplemented)]
+
+        drift = max(abs(a - b) for a, b in zip(counts_after(10), counts_after(1000)))
+        print(torchshare.stats().transport, drift < 500)
+    """
+    assert Environment(tmp_path, wheel).python("-c", program) == "heap True\n"
+
+
+def test_each_macro_that_returns_a_constant_is_our_own():
+    sources = "".join(path.read_text() for path in (ROOT / "torchshare/csrc").rglob("*.*"))
+    own = set(re.findall(r"#define (Py_RETURN_\w+) return Py_NewRef\(", sources))
+    assert set(re.findall(r"Py_RETURN_\w+", sources)) == own != set()
+
+
+def test_a_free_threaded_python_installs_it_and_is_told_why_there_is_no_heap(dist, tmp_path):
+    python = other_python(tmp_path, "python=3.14", "python-freethreading")
+    run(python, "-m", "pip", "install", "--no-deps", "--no-cache-dir", dist[0], cwd=tmp_path)
+    # This Python has no torch, so the file that doctor takes its reason from is run by itself.
+    (extension,) = tmp_path.glob("python/lib/python3.14t/site-packages/torchshare/_extension.py")
+    reason = run(python, "-c", f"import runpy; print(runpy.run_path('{extension}')['missing'])", cwd=tmp_path)
+    assert reason.startswith("this Python is free-threaded")

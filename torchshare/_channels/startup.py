@@ -58,13 +58,15 @@ def _invitation(popen: Any) -> _Call:
     # there for `import torchshare`, in the child's main module or else in its arguments.
     heap = family.home()
     seat = channel = None
+    shelf = []
     if heap is not None:
         with contextlib.suppress(TorchShareError):  # then the child starts a family of its own
             descriptor, channel = heap.reserve_seat()
             setattr(popen, _SEAT, descriptor)
             seat = reduction.DupFd(descriptor)
+            shelf = [reduction.DupFd(end) for end in heap.open_shelf()]
     setattr(popen, _ROUTE, Route(channel, kept=[]))
-    return _Call(setattr, _Call(current_process), family.START, (_config.variables(), seat))
+    return _Call(setattr, _Call(current_process), family.START, (_config.variables(), seat, *shelf))
 
 
 def arrive(_: None, process: Any) -> Any:

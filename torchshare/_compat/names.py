@@ -1,6 +1,8 @@
 """The private names of torch and CPython that each feature uses.
 
-The targets of patches are not repeated here: `_patches/installation.py` checks each as it replaces it.
+A feature is off if one of its names fails its probe. The targets of patches are not repeated here, because
+`_patches/installation.py` checks each as it replaces it. tests/compat/test_names.py fails if the package
+uses a private name that is in neither place.
 """
 
 from typing import NamedTuple
@@ -28,4 +30,135 @@ class Field(NamedTuple):
         return f"{self.module}.{self.owner}.{self.name}"
 
 
-NEEDS: dict[str, list[Name | Field]] = {}
+def _of_tensor(*names: str) -> list[Name]:
+    return [Name("torch", f"Tensor.{name}") for name in names]
+
+
+def _fields(module: str, owner: str, *names: str) -> list[Field]:
+    return [Field(module, owner, name) for name in names]
+
+
+_COO_PARTS = _of_tensor("_indices", "_values")
+_HOOK_TABLES = _of_tensor("_backward_hooks", "_post_accumulate_grad_hooks")
+_MODULE_TABLES = _fields("torch.nn", "Module", "_parameters", "_buffers", "_modules")
+_FAKE_TENSOR = Name("torch._subclasses", "FakeTensor")
+_REDUCTIONS = "torch.multiprocessing.reductions"
+_QUEUES = "multiprocessing.queues"
+
+_PICKLING: list[Name | Field] = [
+    *_COO_PARTS,
+    *_HOOK_TABLES,
+    *_of_tensor("_is_zerotensor", "_make_subclass", "_make_wrapper_subclass"),
+    _FAKE_TENSOR,
+    Name("torch", "Tensor._clear_non_serializable_cached_data", 1),
+    Name("torch", "_is_functional_tensor"),
+    Name("torch._C", "DisableTorchFunctionSubclass"),
+    Name("torch._C", "_dispatch_keys"),
+    Name("torch._C", "_functorch.is_functorch_wrapped_tensor"),
+    Name("torch._C", "_set_conj"),
+    Name("torch._C", "_set_neg"),
+    Name("torch._utils", "_set_obj_state", 2),
+    Name("torch.autograd.forward_ad", "_current_level"),
+    Name("multiprocessing.reduction", "ForkingPickler._extra_reducers"),
+    Name("pickle", "_Unpickler"),
+]
+
+NEEDS: dict[str, list[Name | Field]] = {
+    "heap": [
+        Name("torch", "UntypedStorage._cdata"),
+        Name("torch", "UntypedStorage._get_shared_fd"),
+        Name("torch._C", "StorageBase.is_shared"),
+    ],
+    "sharing tensors": [*_COO_PARTS, _FAKE_TENSOR],
+    "resizing in compiled code": [Name("torch.library", "Library._destroy", 1)],
+    "repeated hooks": [*_HOOK_TABLES],
+    "sparse steps": [*_COO_PARTS],
+    "pickling": _PICKLING,
+    "nested tensors": [
+        *_of_tensor("_nested_tensor_size", "_nested_tensor_strides", "_nested_tensor_storage_offsets"),
+        Name("torch", "_nested_view_from_buffer"),
+    ],
+    "quantized tensors": [Name("torch._utils", "_rebuild_qtensor", 7)],
+    "thread-local data": [Name("copyreg", "_slotnames", 1)],
+    "modules": [
+        *_MODULE_TABLES,
+        Field("torch.nn", "Module", "_forward_pre_hooks"),
+        *_fields("torch.nn", "RNNBase", "_flat_weights", "_flat_weights_names"),
+        Name("torch.nn.utils.parametrize", "_inject_new_class", 1),
+        Name("torch.nn.utils.parametrize", "_inject_property", 2),
+    ],
+    "connections": [Field("multiprocessing.connection", "Connection", "_handle")],
+    "queues": [
+        *_fields(_QUEUES, "Queue", "_buffer", "_closed", "_notempty", "_reader", "_sem", "_thread"),
+        *_fields(_QUEUES, "Queue", "_wlock", "_writer"),
+        *_fields(_QUEUES, "SimpleQueue", "_reader", "_rlock", "_writer"),
+        Field(_QUEUES, "JoinableQueue", "_unfinished_tasks"),
+        Name(_QUEUES, "Queue._on_queue_feeder_error"),
+        Name(_QUEUES, "Queue._start_thread", 1),
+        Name(_QUEUES, "_ForkingPickler"),
+        Field("threading", "Condition", "_waiters"),
+        Field("multiprocessing.synchronize", "SemLock", "_semlock"),
+    ],
+    "pools": [*_fields("multiprocessing.pool", "Pool", "_inqueue", "_outqueue", "_quick_get")],
+    "loader errors": [Name("torch._utils", "ExceptionWrapper")],
+    "collate": [*_COO_PARTS],
+    "sparse DDP": [
+        *_COO_PARTS,
+        *_MODULE_TABLES,
+        *_of_tensor("_nnz", "_coalesced_"),
+        Name("torch.distributed", "_broadcast_coalesced"),
+    ],
+    "DDP on shared memory": [
+        Name("torch.distributed.distributed_c10d", "_get_default_store", 0),
+        _FAKE_TENSOR,
+    ],
+    "freeing at join": [Field("multiprocessing.process", "BaseProcess", "_popen")],
+    "torch's locks after fork": [
+        Name("torch.storage", "_share_memory_lock"),
+        Name("torch.storage", "_share_memory_map"),
+    ],
+    "fork server": [
+        Name("multiprocessing.forkserver", "_forkserver"),
+        Field("multiprocessing.forkserver", "ForkServer", "_preload_modules"),
+    ],
+    "restarting the fork server": [
+        Name("multiprocessing.forkserver", "_forkserver"),
+        Field("multiprocessing.forkserver", "ForkServer", "_forkserver_pid"),
+    ],
+    "hogwild": [
+        *_PICKLING,
+        Name("torch", "Tensor._version"),
+        *_fields("torch.optim", "Optimizer", "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"),
+    ],
+    "native CUDA memory": [
+        Name("torch", "UntypedStorage._cdata"),
+        Name("torch", "UntypedStorage._new_with_weak_ptr"),
+        Name("torch", "UntypedStorage._weak_ref"),
+        Name("torch._C", "_construct_storage_from_data_pointer"),
+        Name(_REDUCTIONS, "StorageWeakRef"),
+        Name(_REDUCTIONS, "SharedCache"),
+    ],
+}
+
+# The code that uses one of these names looks whether it is there, and works without it.
+OPTIONAL = [
+    Name("torch", "UntypedStorage._swap_data_ptr_"),
+    Name("torch", "Tensor._use_count"),
+    Name("torch", "TypedStorage._release_ipc_counter"),
+    Name("torch._C", "_storage_Use_Count"),
+    Name("torch._C", "_has_Standard_Deleter"),
+    Name("torch.cuda", "_is_in_bad_fork"),
+    Name("torch.jit._script", "ScriptModule"),
+    Name("torch.nn.modules.module", "_WrappedHook"),
+    Name("torch.optim", "Adam._init_group"),
+]
+
+# Only some objects have these attributes, or only some threads and modules these names. They are compared,
+# assigned or read with a default, so there is nothing to probe.
+INCIDENTAL = {
+    *("_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs", "_forward_hooks_always_called"),
+    *("_is_full_backward_hook", "_packed_params", "_tensor_name", "_torchdynamo_orig_callable"),
+    *("_opt_called", "_wrapped_by_lr_sched"),
+    *("_target", "_handle_tasks", "_handle_results", "_ExecutorManagerThread", "_pin_memory_loop"),
+    *("_at_fork_reinit", "_io", "_dynamo"),
+}

@@ -4,7 +4,7 @@ import functools
 import importlib
 import inspect
 from collections.abc import Iterator
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
 from .names import NEEDS, Field, Name
@@ -50,10 +50,12 @@ def _first_fault(feature: str) -> str | None:
 _ABSENT = object()
 
 
+@functools.cache
 def _fault(need: Name | Field) -> str | None:
     if isinstance(need, Field):
         owner = find(need.module, need.owner)
-        found = isinstance(owner, type) and any(need.name in code.co_names for code in _methods(owner))
+        methods = _methods(owner) if isinstance(owner, type) else ()
+        found = any(need.name in code.co_names or need.name in code.co_consts for code in methods)
         return None if found else f"{need} is missing"
     value = find(need.module, need.attribute, _ABSENT)
     if value is _ABSENT:
@@ -67,7 +69,7 @@ def _methods(cls: type) -> Iterator[CodeType]:
     """The code of the class's methods, as they were before anybody wrapped them."""
     for base in cls.__mro__[:-1]:
         for method in vars(base).values():
-            if inspect.isfunction(method) and inspect.isfunction(stock := inspect.unwrap(method)):
+            if type(method) is FunctionType and type(stock := inspect.unwrap(method)) is FunctionType:
                 yield stock.__code__
 
 

@@ -1,11 +1,12 @@
-"""What a forked child needs in order not to wait for threads that it does not have."""
+"""Children: a forked one must not wait for threads that it lacks, and a joined one frees its blocks."""
 
 import threading
 
 import torch
 
+from .._heap import family
 from .._system import forks, openmp
-from .installation import Action, Feature
+from .installation import Action, Feature, Patch
 
 
 def _reset_torch_locks() -> None:
@@ -15,6 +16,9 @@ def _reset_torch_locks() -> None:
 
 
 FEATURES = [
+    Feature(
+        "freeing at join", [Patch("multiprocessing.process", "BaseProcess.join", family.joining)], ["heap"]
+    ),
     Feature("OpenMP after fork", [Action("ending OpenMP's threads before a fork", openmp.pause_at_forks)]),
     Feature(
         "torch's locks after fork",

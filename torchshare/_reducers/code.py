@@ -44,7 +44,8 @@ class ValuePickler(cloudpickle.Pickler):
         self._namespaces: dict[int, dict[str, Any]] = {}  # for globals that are no module's, by their id
         self.dispatch_table = table = table_for(protocol)
         table.by_value = True
-        table.update(cloudpickle.Pickler._dispatch_table)
+        # Cloudpickle's own reducers come first in this ChainMap, and those of copyreg after them.
+        table.update(cloudpickle.Pickler.dispatch_table.maps[0])
         table[types.CellType] = reduce_cell
         table[types.MethodType] = reduce_method
         table[weakref.ref] = functools.partial(reduce_weak_reference, known)

@@ -15,5 +15,5 @@ def in_child(callback: Callable[[], object]) -> None:
 def lock() -> threading.RLock:
     """A re-entrant lock for a module, which a forked child finds free whichever thread held it."""
     result = threading.RLock()
-    in_child(result._at_fork_reinit)  # type: ignore[attr-defined]
+    in_child(getattr(result, "_at_fork_reinit", object))
     return result
