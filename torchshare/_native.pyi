@@ -8,7 +8,7 @@ _T = TypeVar("_T")
 MAX_MEMBERS: int
 MAX_RECORDS: int
 cuda: Any
-# The heaps of other families that this process has attached, by id. Dropping a hold may call forget_abandoned.
+# The heaps of other families that are attached here, by id. Dropping a hold may call forget_abandoned.
 other_heaps: dict[int, Heap]
 
 @final
@@ -76,10 +76,10 @@ def create() -> Heap: ...
 def attach(descriptor: int, guest: bool = False, /) -> Heap: ...
 def is_dumpable() -> bool: ...
 def forget_abandoned(thorough: bool, /) -> None:
-    """Sweep `other_heaps`, and take out those whose family has ended and whose blocks nobody here can need."""
+    """Sweep `other_heaps`, and take out those that have no family, ticket or hold left."""
 
 def origin(ticket: bytes, /) -> tuple[int, int, int, int]:
-    """The ticket's heap id, the pid and descriptor under which its sender has it open, and the sender's life."""
+    """The ticket's heap id, and its sender's pid, descriptor of that heap, and life."""
 
 def learn_storage_layout(sample: object, address: int, length: int, /) -> bool: ...
 def swap_storages(a: object, b: object, /) -> None: ...

@@ -166,7 +166,7 @@ def forget_abandoned() -> None:
 
 
 def joining(stock: Callable[..., None]) -> Callable[..., None]:
-    """For `Process.join`. A child ends without releasing anything, and its parent may not use the heap again."""
+    """For `Process.join`. A child ends without releasing anything, and no other sweep may follow."""
 
     def join(self: Any, timeout: float | None = None) -> None:
         stock(self, timeout)
@@ -180,7 +180,7 @@ def joining(stock: Callable[..., None]) -> Callable[..., None]:
 
 @atexit.register
 def _keep_nothing_idle() -> None:
-    """Where only guests will be left, the tensors that the interpreter is about to drop go back to the kernel."""
+    """If only guests will be left, what the interpreter is about to drop goes back to the kernel."""
     with contextlib.suppress(TorchShareError):
         if _home is not None and not _home.has_family() and _home.stats()["guests"]:
             _home.set_limits(0, 0)
