@@ -1,6 +1,6 @@
 """What `freeze` and sharing by name cost and save, beside a plain list and a packed one.
 
-    python -m benchmarks.data [--items 2000000] [--model-mib 200] [--rounds 5] [--only NAME,...]
+    python -m benchmarks.data [--items 2000000] [--model-mib 200] [--servers 4] [--rounds 5] [--only NAME,...]
 
 The packed list keeps the items' pickles in one NumPy array, as mmengine and detectron2 do. Each trial runs in
 a process of its own. Times are given as the median of the rounds' ratios, with their range.
@@ -31,7 +31,6 @@ from torch.utils.data import DataLoader
 import torchshare
 
 MIB = 1 << 20
-SERVER_WORKERS = 4
 READS = 100_000
 
 
@@ -109,13 +108,11 @@ def memory(options: argparse.Namespace) -> None:
     results = {kind: in_a_process(epoch, kind, options.items) for kind in KINDS}
     plain = results["list"][0]
     for kind, (_, growth) in results.items():
-        print(
-            f"  {kind}: grew by {growth / MIB:.1f} MiB, {growth / plain:.1%} of the list's {plain / MIB:.0f} MiB"
-        )
+        print(f"  {kind}: +{growth / MIB:.1f} MiB, {growth / plain:.1%} of the list's {plain / MIB:.0f} MiB")
     judge("growth over the list's size", results["frozen"][1] / plain, 0.02)
 
 
-def first_batches(kind: str, count: int, rounds: int) -> list[tuple[float, float]]:
+def first_batches(count: int, rounds: int) -> dict[str, list[tuple[float, float]]]:
     def seconds(data: Any) -> float:
         start = time.perf_counter()
         batches = iter(
@@ -126,15 +123,17 @@ def first_batches(kind: str, count: int, rounds: int) -> list[tuple[float, float
 
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torchshare", "psutil"])  # or importing torch would hide all the rest
-    small, large = KINDS[kind](records(100)), KINDS[kind](records(count))
-    seconds(small)
-    return [(seconds(small), seconds(large)) for _ in range(rounds)]
+    seconds(list(records(100)))  # starts the server
+    times = {}
+    for kind, make in KINDS.items():
+        small, large = make(records(100)), make(records(count))
+        times[kind] = [(seconds(small), seconds(large)) for _ in range(rounds)]
+    return times
 
 
 def start(options: argparse.Namespace) -> None:
     """The time to the first batch under forkserver, over that for 100 items"""
-    for kind in KINDS:
-        times = in_a_process(first_batches, kind, options.items, options.rounds)
+    for kind, times in in_a_process(first_batches, options.items, options.rounds).items():
         ratios = [large / small for small, large in times]
         print(f"  {kind}: {spread(ratios)}, {statistics.median(large for _, large in times):.3f} s")
     judge("the frozen ratio", statistics.median(ratios), 1.2)
@@ -206,12 +205,12 @@ def server_worker(name: str, mib: int) -> None:
     sys.stdin.read()
 
 
-def server_memory(name: str, mib: int) -> tuple[int, int]:
+def server_memory(name: str, mib: int, count: int) -> tuple[int, int]:
     """What the workers have gained in private memory, and what their heaps hold."""
     command = [sys.executable, "-c", f"import benchmarks.data as b; b.server_worker({name!r}, {mib})"]
     pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     env = {**os.environ, "OMP_NUM_THREADS": "1"}
-    workers: list[Any] = [subprocess.Popen(command, env=env, **pipes) for _ in range(SERVER_WORKERS)]
+    workers: list[Any] = [subprocess.Popen(command, env=env, **pipes) for _ in range(count)]
     try:
         for worker in workers:
             worker.stdout.readline()
@@ -225,9 +224,9 @@ def server_memory(name: str, mib: int) -> tuple[int, int]:
 
 
 def server(options: argparse.Namespace) -> None:
-    """Four programs that were started separately, and each use the same model"""
+    """Server workers that were started separately, and each use the same model"""
     for title, name in ("each loads it", ""), ("by name", uuid.uuid4().hex):
-        private, heaps = server_memory(name, options.model_mib)
+        private, heaps = server_memory(name, options.model_mib, options.servers)
         copies = (private + heaps) / (options.model_mib * MIB)
         print(
             f"  {title}: {private / MIB:.0f} MiB private, {heaps / MIB:.0f} MiB in heaps, {copies:.2f} copies"
@@ -242,6 +241,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.data", description=__doc__.splitlines()[0])
     parser.add_argument("--items", type=int, default=2_000_000)
     parser.add_argument("--model-mib", type=int, default=200, help="a multiple of 4")
+    parser.add_argument("--servers", type=int, default=4, help="how many workers use the model")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only", default=",".join(SUITES), help="some of %(default)s")
     options = parser.parse_args()
@@ -251,7 +251,7 @@ def main() -> None:
     if torchshare.stats().transport != "heap":
         parser.error("this benchmark needs the heap: see `python -m torchshare doctor`")
     torch.set_num_threads(1)
-    print(f"{options.items:,} items, a model of {options.model_mib} MiB, torch {torch.__version__}")
+    print(f"{options.items:,} items, and {options.servers} server workers with {options.model_mib} MiB")
     for name in names:
         print(f"## {name}: {SUITES[name].__doc__}", flush=True)
         SUITES[name](options)

@@ -13,13 +13,14 @@ if _typing.TYPE_CHECKING:
     from . import cuda as cuda
     from . import distributed as distributed
     from ._data.freezing import freeze
-    from ._training import Worker, get_context, hogwild, share
+    from ._training import Run, Worker, get_context, hogwild, share
     from .distributed import per_host
 
 __version__ = "0.1.0"
 __all__ = [
     "Local",
     "MessageExpired",
+    "Run",
     "TorchShareError",
     "TorchShareWarning",
     "Worker",

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 from joblib import Parallel, delayed, parallel_config
-from joblib.externals.loky.process_executor import TerminatedWorkerError
+from joblib.externals.loky import process_executor
 
 import torchshare
 from tests.support import ON_HEAP, eventually, settled
@@ -85,6 +85,17 @@ def workers_are_of_the_family_are_limited_in_threads_and_are_used_again():
 
 
 @check
+def loky_does_not_take_shared_memory_for_a_leak():
+    def growth(tensor):
+        tensor[0].sum()
+        before = process_executor._get_memory_usage(os.getpid())
+        tensor.sum()
+        return process_executor._get_memory_usage(os.getpid()) - before
+
+    assert run(delayed(growth)(torch.ones(64, 1 << 18)))[0] < 16 << 20
+
+
+@check
 def parallel_config_generators_and_nested_calls_work():
     with parallel_config("torchshare", n_jobs=2):
         tensors = Parallel(return_as="generator")(delayed(torch.full)((2,), i) for i in range(20))
@@ -106,7 +117,7 @@ def a_dead_worker_leaves_no_unread_task_behind():
         os.kill(os.getpid(), signal.SIGKILL)
 
     before = settled().used_bytes
-    with pytest.raises(TerminatedWorkerError):
+    with pytest.raises(process_executor.TerminatedWorkerError):
         run(*(delayed(die)(torch.ones(1000)) for _ in range(9)), pre_dispatch="all")
     eventually(lambda: settled().used_bytes == before)
 

@@ -111,6 +111,22 @@ def test_one_builds_while_the_others_wait_and_another_takes_over(name, peers, en
     assert ending != "raise" or isinstance(_answer_of(first), ZeroDivisionError)
 
 
+@needs_heap
+def test_those_who_waited_get_the_value_of_a_builder_that_exits_at_once(name, peers):
+    (waiting,), (ours, theirs) = peers(1), _fork.Pipe()
+
+    def build():
+        theirs.send("building")
+        eventually(lambda: _sockets_of(name) == 2)
+        return _build()
+
+    builder = _fork.Process(target=per_host, args=(build,), kwargs={"name": name})
+    builder.start()
+    assert ours.poll(TIMEOUT) and waiting.call(_get, name) == (builder.pid, 1)
+    builder.join(TIMEOUT)
+    assert builder.exitcode == 0
+
+
 def _from_threads(name):
     builds, barrier = [], threading.Barrier(4)
 

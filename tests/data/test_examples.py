@@ -62,7 +62,7 @@ def test_server_workers_share_a_model_that_outlives_its_builder(tmp_path, option
 
 @needs_heap
 def test_the_benchmark_judges_every_target():
-    options = "--items", "2000", "--model-mib", "8", "--rounds", "1"
+    options = "--items", "2000", "--model-mib", "8", "--servers", "1", "--rounds", "1"
     output = run_command([sys.executable, "-m", "benchmarks.data", *options], cwd=ROOT, timeout=170).stdout
     assert len(re.findall(r"target: .*, (met|MISSED)", output)) == 6
     assert re.findall(r"(\d+) MiB in heaps", output) in (["0", "8"], ["0", "9"])

@@ -66,7 +66,7 @@ def test_a_list_and_a_mapping_cross_without_a_copy(peer):
     last, length, value, used = peer.call(_read, records[10::2], index)
     assert (last["i"], length, value, used) == (2998, 1495, 77, settled().used_bytes)
     message = ForkingPickler.dumps(records)
-    assert len(message) < 2000 and pickle.loads(message) == records
+    assert len(message) < 5000 and pickle.loads(message) == records
 
 
 def _make():

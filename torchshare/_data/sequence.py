@@ -25,7 +25,7 @@ from ..errors import TorchShareError
 from . import items, progress
 
 _OFFSET_BYTES = 8
-_SMALLEST_CHUNK = 1 << 20
+_SMALLEST_CHUNK = 256 << 10
 # A chunk is this fraction of all before it. That bounds the private memory in which it is gathered, and
 # keeps the number of chunks logarithmic.
 _GROWTH = 1 / 8
