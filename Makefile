@@ -34,9 +34,8 @@ test-gpu:
 test-versions: $(VERSIONS:%=test-torch-%)
 
 test-torch-%: .venv/.built $(ENVS)/torch-%/.ready
-	$(ENVS)/torch-$*/bin/python -m torchshare doctor | tee /dev/stderr \
-		| grep --count --line-regexp -e 'transport: heap' -e 'features: all work' | grep --quiet 2
-	$(ENVS)/torch-$*/bin/python -c "import torch$(IMPORTS_$*)"
+	$(ENVS)/torch-$*/bin/python -m torchshare doctor
+	$(ENVS)/torch-$*/bin/python -c "import torchshare$(IMPORTS_$*); assert torchshare.stats().transport == 'heap'"
 	$(ENVS)/torch-$*/bin/python $(PYTEST) $(SUITES) $(ARGS)
 
 PACKAGES_2.6 := python=3.12
@@ -87,4 +86,10 @@ $(ENVS)/torch-%/.ready: requirements/runner.txt
 	[ -x $(@D)/bin/python ] || micromamba create --quiet --yes --prefix $(abspath $(@D)) --channel conda-forge \
 		'pytorch=$*.*=cpu*' $(PACKAGES_$*) numpy cloudpickle pip
 	$(@D)/bin/python -m pip install --quiet -r requirements/runner.txt
+	touch $@
+
+# PyPI's newest torch, for `make test-torch-pypi`. It is a CUDA build of several GB.
+$(ENVS)/torch-pypi/.ready: requirements/runner.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet torch numpy cloudpickle -r requirements/runner.txt
 	touch $@
