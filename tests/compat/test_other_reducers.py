@@ -62,6 +62,14 @@ def test_another_librarys_reducer_is_used_in_either_order():
             reductions.init_reductions()
             assert pickle.loads(ForkingPickler.dumps(torch.tensor(1j).conj())).item() == -1j
 
+        def a_library_takes_its_reducer_back():
+            import torchshare
+
+            before = dict(ForkingPickler._extra_reducers)
+            install("reduce_storage", torch.UntypedStorage, "register")
+            ForkingPickler.register(torch.UntypedStorage, before[torch.UntypedStorage])
+            assert ForkingPickler._extra_reducers == before
+
         def a_later_patch_outlasts_uninstall():
             import torchshare
 
@@ -77,5 +85,6 @@ def test_another_librarys_reducer_is_used_in_either_order():
         for kind, way, first in itertools.product(kinds.items(), ["register", "patch"], [True, False]):
             in_fork(scenario, *kind, way, first)
         in_fork(torch_registers_its_own_again)
+        in_fork(a_library_takes_its_reducer_back)
         in_fork(a_later_patch_outlasts_uninstall)
     """)

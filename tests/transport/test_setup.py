@@ -67,7 +67,7 @@ def test_blocks_stay_shared_after_uninstall(arrives):
         import pickle, torch, torch.multiprocessing as mp, torchshare
         from multiprocessing.reduction import ForkingPickler
 
-        data = ForkingPickler.dumps(torch.ones(3))
+        data, second = ForkingPickler.dumps(torch.ones(3)), ForkingPickler.dumps(torch.ones(3))
         tensor = pickle.loads(data) if {arrives == "before"} else None
         torchshare.uninstall()
         tensor = pickle.loads(data)
@@ -76,9 +76,13 @@ def test_blocks_stay_shared_after_uninstall(arrives):
         with mp.get_context("fork").Pool(1) as pool:
             pool.apply(torch.Tensor.neg_, (tensor,))
         assert tensor.data_ptr() == address and tensor.tolist() == [-1] * 3
+        spare = pickle.loads(second)
+        torch.ops.inductor.resize_storage_bytes_(spare, 0)
+        assert spare.untyped_storage().nbytes() == 0
         torchshare.install()
+        before = torchshare.stats().blocks
         other = torch.ones(3).share_memory_()
-        assert torchshare.stats().blocks == 2
+        assert torchshare.stats().blocks == before + 1
     """)
 
 

@@ -10,7 +10,7 @@ from .. import _sparse_step
 from .._heap import family
 from .._reducers import storage as storage_reducer
 from .._system.forks import lock
-from . import storage, table
+from . import storage, table, tensor
 from .installation import Installation
 
 _lock = lock()
@@ -49,4 +49,4 @@ def _guard_blocks() -> None:
     global _guards
     with _lock:
         if _installed is None and _guards is None:
-            _guards = Installation([storage.HEAP])
+            _guards = Installation([storage.HEAP, tensor.RESIZING])

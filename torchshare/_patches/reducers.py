@@ -62,6 +62,7 @@ class _Registration:
     def __init__(self, reducers: dict[type, Reducer]) -> None:
         self._ours = reducers
         self._displaced: dict[type, Reducer | None] = {}
+        self._standing_aside = False
 
     def start(self) -> Undo:
         self._claim()
@@ -78,6 +79,10 @@ class _Registration:
         if storages_go_elsewhere():
             self._give_back(Tensor, Parameter, UntypedStorage)
             guard_blocks()
+            self._standing_aside = True
+        elif self._standing_aside:  # The library has put back the reducer that it had found.
+            self._standing_aside = False
+            self._claim()
 
     def _give_back(self, *classes: type) -> None:
         for cls in classes:

@@ -98,12 +98,15 @@ def _resize_by_method() -> Undo:
     return library._destroy
 
 
+# While a block lives, this stays even after uninstall().
+RESIZING = Feature(
+    "resizing in compiled code",
+    [Action("registering a CPU kernel for inductor::resize_storage_bytes_", _resize_by_method)],
+    requires=["heap"],
+)
+
 FEATURES = [
-    Feature(
-        "resizing in compiled code",
-        [Action("registering a CPU kernel for inductor::resize_storage_bytes_", _resize_by_method)],
-        requires=["heap"],
-    ),
+    RESIZING,
     Feature(
         _sparse_step.FEATURE,
         # They outlast uninstall() for as long as any tensor is in the heap.
