@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import multiprocessing
 import random
 import sys
 import time
@@ -13,7 +14,7 @@ import torchshare
 
 warnings.filterwarnings("ignore", message="Sparse ")
 
-from . import parcels  # noqa: E402 - it makes sparse tensors
+from . import namespaces, parcels  # noqa: E402 - it makes sparse tensors
 from .chain import ROLES, Chain, Failure  # noqa: E402
 
 MIB = 1 << 20
@@ -24,7 +25,8 @@ def soak(arguments: argparse.Namespace) -> tuple[int, int]:
     # Every child inherits these, and dies holding them.
     witnesses = [parcels.make(serial, rng) for serial in range(200)]
     torchshare.share([tensor.detach() for parcel in witnesses for tensor in parcel.tensors])
-    chains = [Chain(rng) for _ in range(arguments.chains)]
+    gc.freeze()  # a collection in a child would otherwise copy every page that holds an object of torch
+    chains = [Chain(rng, arguments.namespaces) for _ in range(arguments.chains)]
     ended = kills = 0
 
     def messages() -> int:
@@ -40,7 +42,7 @@ def soak(arguments: argparse.Namespace) -> tuple[int, int]:
             ended, kills = ended + chain.messages, kills + 1
             if rng.random() < 0.05:
                 torchshare.trim()
-            chains.append(Chain(rng))
+            chains.append(Chain(rng, arguments.namespaces))
             if sys.stderr.isatty():
                 print(f"{messages():,} messages, {kills:,} kills", end="\r", file=sys.stderr)
     for chain in chains:
@@ -51,6 +53,7 @@ def soak(arguments: argparse.Namespace) -> tuple[int, int]:
 
 
 def check_nothing_is_left() -> None:
+    gc.unfreeze()
     gc.collect()
     deadline = time.monotonic() + 10
     while torchshare.stats().members > 1 and time.monotonic() < deadline:
@@ -67,10 +70,23 @@ def main() -> int:
     parser.add_argument("--messages", type=int, default=1_000_000, help="at least this many")
     parser.add_argument("--kills", type=int, default=1000)
     parser.add_argument("--chains", type=int, default=3, help="how many run at once")
+    parser.add_argument(
+        "--namespaces",
+        type=float,
+        nargs="?",
+        default=0.0,
+        const=0.5,
+        metavar="SHARE",
+        help="give this share of the processes (0.5 if none is given) a PID namespace each; needs root",
+    )
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     if arguments.chains < 1:
         parser.error("--chains must be at least 1")
+    if not 0 <= arguments.namespaces <= 1:
+        parser.error("--namespaces must be between 0 and 1")
+    if arguments.namespaces and not namespaces.are_allowed():
+        parser.error("--namespaces needs the right to make PID namespaces (CAP_SYS_ADMIN): run as root")
     if torchshare.stats().transport != "heap":
         parser.error("the heap is not in use: `python -m torchshare doctor` says why")
 
@@ -83,6 +99,9 @@ def main() -> int:
     except Failure as failure:
         print(f"FAILED: {failure}")
         return 1
+    finally:
+        for child in multiprocessing.active_children():
+            child.kill()  # the first process of a namespace ignores the SIGTERM that it would get at exit
     print("ok: no wrong byte, lost message, hang or leak")
     return 0
 

@@ -4,12 +4,14 @@ import contextlib
 import itertools
 import mmap
 import multiprocessing
+import os
 import queue
 import random
 import time
 from collections.abc import Iterator
 
 from . import parcels
+from .namespaces import own_pid_namespace
 from .parcels import Parcel
 
 FORK = multiprocessing.get_context("fork")
@@ -67,7 +69,8 @@ class Link:
 
 
 class Chain:
-    def __init__(self, rng: random.Random) -> None:
+    def __init__(self, rng: random.Random, namespaces: float) -> None:
+        """`namespaces` is the chance for each process to get a PID namespace of its own."""
         self.links = [Link(rng), Link(rng)]
         self._stopping = shared_numbers(1)
         self._progress = 0, time.monotonic()
@@ -76,12 +79,14 @@ class Chain:
             for place, role in enumerate(ROLES)
         ]
         for process in self.processes:
-            process.start()
+            with own_pid_namespace() if rng.random() < namespaces else contextlib.nullcontext():
+                process.start()
         for link in self.links:
             link.reader.close()
             link.writer.close()
 
     def _run(self, place: int, seed: float) -> None:
+        os.nice(10)  # or else the busy chains slow down the process that kills and replaces them
         rng, kept = random.Random(seed), list[Parcel]()
         for number, link in enumerate(self.links):
             if number != place:

@@ -2,6 +2,7 @@
 
 import ctypes
 import random
+import sys
 import zlib
 from typing import NamedTuple
 
@@ -11,7 +12,10 @@ import torchshare
 from torchshare._layouts import buffers
 
 _LARGEST = 4 << 20
-_NOISE = torch.randint(256, (2 * _LARGEST,), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+_BYTES = torch.randint(256, (2 * _LARGEST,), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+_DTYPES = [torch.uint8, torch.float16, torch.float32]
+_NOISE = {dtype: _BYTES.view(dtype) for dtype in _DTYPES}
+_MEMORY = memoryview((ctypes.c_char * sys.maxsize).from_address(0))  # slicing it reads any address
 _PATTERN = torch.eye(32).roll(3, 0) + torch.eye(32)
 _SPARSE = [
     _PATTERN.to_sparse(layout=layout, blocksize=blocks)
@@ -36,26 +40,28 @@ class Parcel(NamedTuple):
 
 
 def make(serial: int, rng: random.Random) -> Parcel:
-    tensors = [_tensor(rng) for _ in range(rng.choice([1, 1, 1, 2, 5]))]
+    tensors = [_tensor(rng) for _ in range(rng.choice([1, 1, 1, 1, 1, 1, 2, 5]))]
     return Parcel(serial, checksum(tensors), tensors)
 
 
-def _noise(count: int, rng: random.Random) -> torch.Tensor:
-    start = rng.randrange(_LARGEST)
-    return _NOISE[start : start + count]
+def _noise(dtype: torch.dtype, size: int, rng: random.Random) -> torch.Tensor:
+    """A new tensor of `size` random bytes."""
+    start = int(rng.random() * _LARGEST)
+    return _NOISE[dtype].narrow_copy(0, start // dtype.itemsize, size // dtype.itemsize)
 
 
 def _tensor(rng: random.Random) -> torch.Tensor:
     kind = rng.random()
-    if kind < 0.15:
+    if kind < 0.1:
         tensor = rng.choice(_SPARSE).clone()
         values = buffers(tensor)[-1]
-        values.copy_(_noise(values.numel(), rng).view(values.shape))
+        ctypes.memmove(values.data_ptr(), _BYTES.data_ptr() + rng.randrange(_LARGEST), values.nbytes)
         return tensor
     # Every power of two is as likely as any other, but the large ones are kept rare.
-    size = 8 * int(2 ** rng.uniform(0, 19 if rng.random() < 0.02 else 12))
-    tensor = (torchshare.empty if kind < 0.3 else torch.empty)(size, dtype=torch.uint8)
-    tensor = tensor.copy_(_noise(size, rng)).view(rng.choice([torch.uint8, torch.float16, torch.float32]))
+    size = 8 * int(2 ** (rng.random() * (19 if rng.random() < 0.02 else 12)))
+    tensor = _noise(rng.choice(_DTYPES), size, rng)
+    if kind < 0.15:
+        tensor = torchshare.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor)
     if kind > 0.95 and tensor.is_floating_point():
         return torch.nn.Parameter(tensor)
     return tensor.view(2, -1).T[1:] if kind > 0.85 else tensor
@@ -63,13 +69,12 @@ def _tensor(rng: random.Random) -> torch.Tensor:
 
 def checksum(tensors: list[torch.Tensor]) -> int:
     """Of every byte of every storage, and of the way each tensor views it."""
-    total = 0
+    total, forms = 0, []
     for tensor in tensors:
-        for part in buffers(tensor):
-            form = type(tensor), tensor.layout, part.dtype, part.shape, part.stride(), part.storage_offset()
+        layout = tensor.layout
+        for part in (tensor,) if layout is torch.strided else buffers(tensor):
             storage = part.untyped_storage()
-            content = (ctypes.c_char * _LARGEST).from_address(storage.data_ptr())
-            total = zlib.crc32(
-                memoryview(content)[: storage.nbytes()], zlib.crc32(repr(form).encode(), total)
-            )
-    return total
+            start = storage.data_ptr()
+            total = zlib.crc32(_MEMORY[start : start + storage.nbytes()], total)
+            forms.append((type(tensor), layout, part.dtype, part.shape, part.stride(), part.storage_offset()))
+    return hash((total, *forms))  # every process is a fork of one, so classes and dtypes hash alike

@@ -32,6 +32,30 @@ def test_a_small_dev_shm_is_no_obstacle():
 
 
 @needs_heap
+def test_the_memory_check_can_be_turned_off_for_a_process_and_its_children():
+    source = """
+        import multiprocessing, pytest, torch, torchshare
+
+        def share():
+            torch.ones(16 << 20).share_memory_()
+
+        if __name__ == "__main__":
+            with pytest.raises(torchshare.TorchShareError, match="cgroup has left.*TORCHSHARE_CHECK_MEMORY"):
+                share()
+            torchshare.configure(check_memory=False, max_idle_bytes=0)
+            share()
+            for method in "fork", "spawn":
+                with multiprocessing.get_context(method).Pool(1) as pool:
+                    pool.apply(share)
+    """
+    full = (
+        "grep -q ^0:: /proc/self/cgroup && mount -t tmpfs tmpfs /sys/fs/cgroup && "
+        "echo 1000000 > /sys/fs/cgroup/memory.max && echo 0 > /sys/fs/cgroup/memory.swap.max"
+    )
+    run_script(source, prefix=in_namespace("--mount", full))
+
+
+@needs_heap
 def test_without_proc_torchs_transport_serves():
     prefix = in_namespace("--mount", "mount -t tmpfs tmpfs /proc")
     assert run_script(EXCHANGE.format(size=100), prefix=prefix).stdout == "/proc is not mounted\n"

@@ -2,6 +2,7 @@
 
 import pytest
 
+from benchmarks.soak import namespaces
 from tests.support import needs_heap, run_script
 
 pytestmark = needs_heap
@@ -24,7 +25,8 @@ FAULTS = {
 
 
 def test_a_short_soak():
-    result = run_script(SOAK.format(""), "--messages", 20_000, "--kills", 60)
+    share = 0.5 if namespaces.are_allowed() else 0
+    result = run_script(SOAK.format(""), "--messages", 20_000, "--kills", 60, "--namespaces", share)
     assert "and 60 kills" in result.stdout and "left: 0 blocks, 0 tickets" in result.stdout
     assert result.stderr == ""
 

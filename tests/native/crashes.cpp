@@ -111,10 +111,11 @@ void crash_at_every_store(const Operation& operation) {
   std::printf("%ld deaths, of which %ld left the heap in need of recovery\n", deaths, recoveries);
 }
 
-// Leaves a member that has died with blocks, and with unread messages on a channel of its own.
+// Leaves a member that has died with blocks, a staged ticket, and unread messages on a channel of its own.
 void leave_a_dead_member(const World& world) {
   Child([&] {
     world.allocate(100), world.allocate(80 * KiB);
+    world.heap->stage(world.blocks[0].hold.record);
     const Hold outer = world.heap->open_channel(0), inner = world.heap->open_channel(0);
     post(*world.heap, 100, inner.record);
     issue(*world.heap, inner.record, outer.record);  // so `inner` is an orphan only once `outer` is gone
@@ -144,6 +145,16 @@ CRASH_TEST(crash_in_allocate_partly_warm) {
 CRASH_TEST(crash_in_grow) {
   arm();
   world.allocate(100 * MiB);
+}
+
+CRASH_TEST(crash_in_retiring_an_outgrown_segment) {
+  world.heap->set_limits(0, 256 * MiB);
+  world.allocate(63 * MiB);
+  world.heap->release(world.allocate(5 * MiB));  // in a segment of its own
+  const Checker checker(*world.heap);
+  arm();
+  world.allocate(100 * MiB);
+  CHECK(checker.header().retirements == 1);
 }
 
 CRASH_TEST(crash_in_add_chunk) {
@@ -178,6 +189,28 @@ CRASH_TEST(crash_in_issue_and_cancel) {
   issue(*world.heap, world.blocks[0].hold.record, world.end.record);
   world.heap->release(block.index());
   world.heap->cancel(ticket);
+}
+
+CRASH_TEST(crash_in_stage_and_post) {
+  const Block block = make_block(*world.heap, 100);
+  arm();
+  const Ticket tickets[] = {world.heap->stage(block.hold.record), world.heap->stage(world.blocks[0].hold.record),
+                            world.heap->stage(block.hold.record), world.heap->stage(block.hold.record)};
+  world.heap->release(block.index());
+  CHECK(receive(*world.heap, {tickets[0], block.pattern}).intact());
+  world.heap->post(tickets, 3, world.heap->name_of(world.end.record));  // the last is left to its sender's end
+}
+
+// The victim is a guest in the world's heap. Its own family, with the shelf, ends with it.
+CRASH_TEST(crash_in_forwarding) {
+  const auto guest = Heap::attach(world.heap->reopen().get(), true), home = Heap::create();
+  const Hold end = home->open_channel(0), block = guest->redeem(world.contested.ticket);
+  const Ticket ticket = guest->stage(block.record);
+  arm();
+  guest->post(&ticket, 1, home->name_of(end.record));
+  CHECK(home->shelved(guest->id()));
+  home->release(end.record.index);
+  CHECK(!home->shelved(guest->id()));
 }
 
 CRASH_TEST(crash_in_redeem) {
@@ -222,7 +255,7 @@ CRASH_TEST(crash_in_join) {
 }
 
 CRASH_TEST(crash_in_reap_on_release) {
-  const Index large = world.allocate(MiB);
+  const Index large = world.allocate(4 * MiB);
   Child([] {}).finishes();
   arm();
   world.heap->release(large);

@@ -1,20 +1,21 @@
 // Runs the test that the command line names.
 #include "harness.h"
 
-#include <signal.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
 
 #include <cstring>
+#include <fstream>
 
 namespace {
 long stores_left = 0;
-}
+int last_signal = SIGKILL;
+}  // namespace
 
 #ifdef TORCHSHARE_CRASH_POINTS
 void torchshare::heap::crash_point() {
-  if (stores_left > 0 && --stores_left == 0) raise(SIGKILL);
+  if (stores_left > 0 && --stores_left == 0) raise(last_signal);
 }
 #endif
 
@@ -46,7 +47,10 @@ std::string error_of(const Action& action) {
   return "";
 }
 
-void die_before_store(long count) { stores_left = count; }
+void die_before_store(long count, int signal) {
+  stores_left = count;
+  last_signal = signal;
+}
 
 Gate::Gate() {
   int ends[2];
@@ -77,6 +81,12 @@ Child::~Child() {
   if (pid_ == 0) return;
   kill(pid_, SIGKILL);
   finishes();
+}
+
+bool Child::stops() const {
+  siginfo_t change;
+  CHECK(waitid(P_PID, pid_, &change, WSTOPPED | WEXITED | WNOWAIT) == 0);
+  return change.si_code == CLD_STOPPED;
 }
 
 bool Child::finishes() {
@@ -128,6 +138,12 @@ Stats stats_with(Heap& heap, uint64_t members) {
   const Stats stats = heap.stats();
   CHECK(stats.members == members);
   return stats;
+}
+
+uint64_t address_space_in_use() {
+  uint64_t pages;
+  std::ifstream("/proc/self/statm") >> pages;
+  return pages * page_size();
 }
 
 Limit::Limit(int resource, uint64_t value) : resource_(resource) {

@@ -1,6 +1,8 @@
 // What the native tests share: the list of tests, child processes, and blocks whose bytes can be checked.
 #pragma once
 
+#include <signal.h>
+
 #include <functional>
 #include <map>
 #include <string>
@@ -31,8 +33,8 @@ extern std::string context;
 std::string error_of(const Action& action);
 inline bool mentions(const std::string& text, const char* word) { return text.find(word) != std::string::npos; }
 
-// This process is killed just before its `count`th store to a heap from now. 0 means never.
-void die_before_store(long count);
+// This process gets the signal just before its `count`th store to a heap from now. 0 means never.
+void die_before_store(long count, int signal = SIGKILL);
 
 // Holds processes back until it is opened.
 class Gate {
@@ -50,7 +52,13 @@ class Child {
  public:
   explicit Child(const Action& body);
   Child(Child&& other) noexcept : pid_(std::exchange(other.pid_, 0)) {}
+  Child& operator=(Child other) noexcept {
+    std::swap(pid_, other.pid_);
+    return *this;
+  }
   ~Child();
+  // Waits. True if a signal has stopped it, false if it has ended.
+  bool stops() const;
   // Waits. True if it got to its end, false if it was killed; any other end fails the test.
   bool finishes();
 
@@ -85,6 +93,8 @@ Letter post(Heap& heap, uint64_t length, Reference channel);
 Block receive(Heap& heap, const Letter& letter);
 // The kernel may let go of a dead process's lock a moment after waitpid returns.
 Stats stats_with(Heap& heap, uint64_t members);
+
+uint64_t address_space_in_use();
 
 // Lowers a resource limit while it lives.
 class Limit {

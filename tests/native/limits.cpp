@@ -3,19 +3,11 @@
 #include <sys/resource.h>
 #include <sys/sysinfo.h>
 
-#include <fstream>
-
 #include "checker.h"
 #include "heap/procfs.h"
 
 namespace tests {
 namespace {
-
-uint64_t address_space_in_use() {
-  uint64_t pages;
-  std::ifstream("/proc/self/statm") >> pages;
-  return pages * page_size();
-}
 
 // Forks where `obstacle` keeps the child from being entered as a holder (DOUBT). The parent drops a block
 // and dies, and the heap is put to other use: the child must still find the block as it was.
@@ -143,7 +135,9 @@ TEST(big_address_space_runs_out) {
 // The segment that has room is too large to map here, and one of the block's own size is not.
 TEST(big_block_fits_in_the_address_space_that_is_left) {
   const auto heap = Heap::create();
-  heap->release(heap->allocate(200 * MiB).hold.record.index);
+  const Index large = heap->allocate(200 * MiB).hold.record.index;
+  post(*heap, MiB, {});  // keeps the segment from being retired
+  heap->release(large);
   heap->trim();
   const Limit limit(RLIMIT_AS, address_space_in_use() + 16 * MiB);
   CHECK(make_block(*heap, MiB).intact());

@@ -132,7 +132,7 @@ TEST(threads_work_while_another_forks) {
   check_empty(*heap);
 }
 
-// Unlike a crash point, a kill can also land within the mutex's own code, or on a process that waits for it.
+// Unlike a crash point, a kill can also land within the lock's own code, or on a process that waits for it.
 TEST(processes_are_killed_at_random) {
   const auto heap = Heap::create();
   {

@@ -16,7 +16,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import torchshare
-from tests.support import ROOT, TIMEOUT, identity, needs_heap, run_script, settled
+from tests.support import ROOT, TIMEOUT, eventually, identity, needs_heap, run_script, settled
 
 pytestmark = needs_heap
 fork = multiprocessing.get_context("fork")
@@ -140,6 +140,19 @@ def test_a_program_that_never_imported_torchshare_can_receive():
         assert settled().tickets > 0
         program.communicate(b"\n", timeout=TIMEOUT)
     assert program.returncode == 0 and torch.equal(tensor, -sample())
+
+
+def test_a_reader_that_a_shell_left_in_the_background_keeps_its_messages(extra):
+    reader, writer = fork.Pipe(False)
+    writer.send(sample())
+    command = ["bash", "-c", "sleep 600 >/dev/null & echo $!"]
+    orphan = int(subprocess.run(command, pass_fds=[reader.fileno()], stdout=subprocess.PIPE).stdout)
+    try:
+        reader.close()
+        assert extra() == (1, 1)
+    finally:
+        os.kill(orphan, signal.SIGKILL)
+    eventually(lambda: extra() == (0, 0))
 
 
 def test_an_end_that_is_passed_as_a_handle_keeps_its_messages():
@@ -284,3 +297,21 @@ def test_what_a_killed_holder_had_comes_back(extra):
     child.kill()
     child.join(TIMEOUT)
     assert settled().members == members - 1
+
+
+def test_what_a_child_held_comes_back_when_it_is_joined():
+    run_script("""
+        import multiprocessing, os, torch, torchshare
+
+        def resident():  # unlike stats(), this sweeps nothing
+            entries = os.scandir("/proc/self/fd")
+            return max(os.stat(e).st_blocks * 512 for e in entries if "memfd:" in os.path.realpath(e))
+
+        torchshare.configure(max_idle_bytes=0)
+        tensors = [torch.ones(1024).share_memory_() for _ in range(4096)]
+        with multiprocessing.get_context("fork").Pool(2) as pool:
+            del tensors
+            assert resident() > 16 << 20
+        pool.join()
+        assert resident() < 1 << 20 or not torchshare._heap.family.home().can_punch()
+    """)

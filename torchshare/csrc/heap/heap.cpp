@@ -57,6 +57,7 @@ void Heap::pay(Debt debt) noexcept try {
       piece = space_.begin_cooling(debt, life_);
     }
     if (piece.range == kNone) return;
+    crash_point();
     if (piece.size != 0) file_.punch(piece.file_offset, piece.size);
   }
 } catch (const std::exception&) {
