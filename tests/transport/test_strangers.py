@@ -41,10 +41,10 @@ def heaps():
     return sorted(os.stat(path).st_blocks >> 11 for path in paths)
 
 def work_until(done):
-    deadline = time.monotonic() + 30
+    deadline, (reader, writer) = time.monotonic() + 30, fork.Pipe(False)
     while not done():
         assert time.monotonic() < deadline, heaps()
-        torch.ones(1).share_memory_()
+        writer.send(torch.ones(1)), reader.recv()
         time.sleep(0.005)
 
 def run(target, *args, context=fork):
