@@ -13,7 +13,7 @@ from ..errors import TorchShareError
 from . import arguments
 from .hosts.rounds import Hosts
 from .sharing.audit import ParentAudit
-from .sharing.move import share_contents
+from .sharing.move import require_supported_torch, share_contents
 from .sharing.optimizer_extras import extras_of
 from .sharing.reach import Reach
 from .workers import cpus
@@ -79,6 +79,7 @@ def hogwild(
         WorkerError: A worker raised or was killed, the time ran out, or another host failed. No worker is
             left, and the model keeps what was learnt.
     """
+    require_supported_torch()
     arguments.check_functions(fn, args, initializer, monitor)
     arguments.check_numbers(
         workers=workers,

@@ -9,6 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ... import _sparse_step, cuda
+from ..._compat import probes
 from ..._layouts import values_of
 from ...cuda import _driver
 from ...errors import TorchShareError, TorchShareWarning
@@ -24,12 +25,21 @@ def share(obj: T) -> T:
     An optimizer's parameters are shared with it. State that it would make at its first step is made
     now, and no step is taken. State that cannot be shared is named in a warning. Gradients stay private.
     """
+    require_supported_torch()
     if items_of(obj) is None and not isinstance(obj, torch.Tensor | nn.Module | Optimizer):
         raise TypeError(
             f"share() takes a tensor, a module, an optimizer or a container, not {type(obj).__name__}."
         )
     share_contents(contents_of(obj, type(obj).__name__))
     return obj
+
+
+def require_supported_torch() -> None:
+    if reason := probes.why_not("hogwild"):
+        raise TorchShareError(
+            f"hogwild and share do not work on this version of torch: {reason}. Install a version that "
+            "torchshare supports."
+        )
 
 
 def share_contents(contents: Contents) -> set[str]:

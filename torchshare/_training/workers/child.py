@@ -19,7 +19,7 @@ from ..sharing.move import prepare_steps
 from . import lifeline
 from .environment import limit_threads, seed_generators
 from .protocol import Failed, Finished, Job, Links, Started, Training, WantsJob
-from .reports import Reporter
+from .reporter import Reporter
 from .schedule import WorkerSchedule
 from .worker import Worker
 

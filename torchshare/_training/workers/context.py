@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from ..._patches import fork_server
 from ..._system import openmp
 from ...cuda import _driver
 
@@ -36,18 +37,8 @@ def context_for(start_method: str | None) -> BaseContext:
     elif start_method not in methods:
         raise ValueError(f"start_method={start_method!r} is not valid: give None or one of {methods}.")
     if start_method == "forkserver":
-        _preload()
+        fork_server.preload(_PRELOAD)
     return multiprocessing.get_context(start_method)
-
-
-def _preload() -> None:
-    from multiprocessing import forkserver
-
-    # The server must not preload __main__, as it does by default: a script that uses CUDA at its top level
-    # would start CUDA in the server, and no child of the server could then use it.
-    chosen = getattr(forkserver._forkserver, "_preload_modules", [])
-    chosen = [] if chosen == ["__main__"] else chosen
-    forkserver.set_forkserver_preload(list(dict.fromkeys([*chosen, *_PRELOAD])))
 
 
 def _fork_is_safe() -> bool:
@@ -86,11 +77,17 @@ def _has_native_threads() -> bool:
     known = {str(thread.native_id) for thread in threading.enumerate()}
     try:
         usual = (Path("/proc/self/comm").read_bytes().strip(), *map(os.fsencode, _HARMLESS_NATIVE_THREADS))
-        tasks = [task for task in Path("/proc/self/task").iterdir() if task.name not in known]
+        tasks = list(Path("/proc/self/task").iterdir())
     except OSError:
         return True
     for task in tasks:
-        with contextlib.suppress(OSError):  # it has just ended
-            if not (task / "comm").read_bytes().startswith(usual):
+        with contextlib.suppress(OSError):  # the thread has just ended
+            if not (task / "comm").read_bytes().startswith(usual) and _native_id(task) not in known:
                 return True
     return False
+
+
+def _native_id(task: Path) -> str:
+    """A thread's id as Python knows it. A /proc of an outer PID namespace names its folder differently."""
+    lines = (task / "status").read_text(errors="replace").splitlines()
+    return next((line.split()[-1] for line in lines if line.startswith("NSpid:")), task.name)

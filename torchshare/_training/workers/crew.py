@@ -14,10 +14,10 @@ from ..._reducers import Reduced
 from ..._reducers.by_value import ByValue
 from ...errors import TorchShareError, WorkerError
 from . import child, lifeline, protocol
-from .memory import SharedIntegers, SharedValue
+from .memory import SharedArray
 from .progress import REFRESH_S, Bar
-from .reports import Totals
 from .schedule import ScheduleMemory
+from .tally import Tally, Totals
 
 _GRACE_S = 2  # between SIGTERM and SIGKILL
 _EXIT_POLL_S = 0.002
@@ -41,7 +41,7 @@ class _Child:
     rank: int
     connection: Connection
     lifeline: Connection
-    tally: SharedValue | None
+    tally: Tally | None
     process: Any = None
     pickled_job: bytes | None = None  # until the worker has asked for it
     started: bool = False
@@ -95,8 +95,9 @@ class Crew:
         self._job = job
         self._schedules = schedules
         self._timeout = None if timeout is None else float(timeout)
-        self._wants_reports = monitored or bar.visible
-        self._flags = SharedIntegers.create(len(protocol.FLAGS))
+        self._tallies = Tally.create(job.workers) if monitored or bar.visible else [None] * job.workers
+        self._shared_flags = SharedArray.create(len(protocol.FLAGS))
+        self._flags = self._shared_flags.view("q")
         self._began = time.monotonic()
         self._children: list[_Child] = []
         self._failure: WorkerError | None = None
@@ -124,7 +125,7 @@ class Crew:
 
     @property
     def stopping(self) -> bool:
-        return bool(self._flags.values[protocol.STOP])
+        return bool(self._flags[protocol.STOP])
 
     def start(self) -> None:
         for rank in range(self._job.workers):
@@ -140,15 +141,15 @@ class Crew:
 
     def collect_reports(self) -> None:
         for each in self._children:
-            if each.tally is not None and self.totals.collect(each.tally):
+            if each.tally is not None and each.tally.empty_into(self.totals):
                 each.has_reported = True
 
     def request_stop(self) -> None:
-        self._flags.values[protocol.STOP] = 1
+        self._flags[protocol.STOP] = 1
 
     def pause(self, timeout: float | None) -> None:
         """Return once each worker waits in report() or has ended. Call `resume` even if this raises."""
-        self._flags.values[protocol.PAUSE] = 1
+        self._flags[protocol.PAUSE] = 1
         began = time.monotonic()
         while awaited := [each for each in self._children if not each.paused and each.finished is None]:
             for each in awaited:
@@ -159,7 +160,7 @@ class Crew:
             self.collect_reports()
 
     def resume(self) -> None:
-        self._flags.values[protocol.PAUSE] = 0
+        self._flags[protocol.PAUSE] = 0
         for each in self._children:
             if each.paused:
                 each.paused = False
@@ -189,11 +190,11 @@ class Crew:
         connection, far_end = multiprocessing.Pipe()
         far_line, line = multiprocessing.Pipe(duplex=False)
         lifeline.keep_from_forks(connection, line)
-        worker = _Child(rank, connection, line, SharedValue.create() if self._wants_reports else None)
+        worker = _Child(rank, connection, line, self._tallies[rank])
         self._children.append(worker)
         forked = self._context.get_start_method() == "fork"
         job = self._job if forked else _JobOnRequest(self._job, worker, far_end)
-        links = protocol.Links(far_end, far_line, self._flags, worker.tally, self._schedules)
+        links = protocol.Links(far_end, far_line, self._shared_flags, worker.tally, self._schedules)
         # A worker is no daemon, because a daemon may not have children, such as a DataLoader's workers.
         worker.process = self._context.Process(
             target=child.main, args=(rank, job, links), name=f"worker {rank}", daemon=False
@@ -251,7 +252,7 @@ class Crew:
             worker.training = True
         elif isinstance(message, protocol.Paused):
             worker.paused = True
-            if not self._flags.values[protocol.PAUSE]:  # the pause was given up before this message came
+            if not self._flags[protocol.PAUSE]:  # the pause was given up before this message came
                 self.resume()
         elif isinstance(message, protocol.Failed):
             raise WorkerError(f"worker {worker.rank} {message.what}\n\n{message.traceback}")

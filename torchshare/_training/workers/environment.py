@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import numpy
 import torch
 
+from ..._compat import probes
+
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 # Torch's process-wide switches, as attributes of torch.backends.
 _SWITCHES = ("cudnn.enabled", "cudnn.benchmark", "cudnn.deterministic", "cudnn.allow_tf32", "mkldnn.enabled")
@@ -68,7 +70,8 @@ class Environment(NamedTuple):
             torch.cuda.set_device(self.gpu)
         # A forked worker inherits the pid of its parent's fork server, but cannot wait for that process.
         # Forgetting the pid makes the worker start a server of its own when it needs one.
-        if server := sys.modules.get("multiprocessing.forkserver"):
+        server = sys.modules.get("multiprocessing.forkserver")
+        if server and probes.works("restarting the fork server"):
             server._forkserver._forkserver_pid = None
 
 

@@ -12,7 +12,7 @@ import tempfile
 import threading
 import weakref
 from multiprocessing import reduction
-from typing import Any
+from typing import Any, Literal
 
 from ..._reducers import Reduced
 
@@ -39,15 +39,19 @@ def _new_file() -> int:
         return os.dup(file.fileno())
 
 
-class SharedIntegers(_SharedFile):
-    """Integers in `values`, which start at 0. Reading one costs no system call."""
+class SharedArray(_SharedFile):
+    """Numbers of 8 bytes each, which start at 0. Reading or writing one costs no system call."""
 
     def __init__(self, descriptor: int) -> None:
         super().__init__(descriptor)
-        self.values = memoryview(mmap.mmap(descriptor, 0)).cast("q")
+        self._mapping = mmap.mmap(descriptor, 0)
+
+    def view(self, kind: Literal["q", "d"]) -> Any:
+        """The numbers as a memoryview of integers ("q") or of floats ("d")."""
+        return memoryview(self._mapping).cast(kind)
 
     @classmethod
-    def create(cls, count: int) -> "SharedIntegers":
+    def create(cls, count: int) -> "SharedArray":
         descriptor = _new_file()
         os.ftruncate(descriptor, 8 * count)
         return cls(descriptor)

@@ -6,7 +6,7 @@ import sys
 import time
 from datetime import timedelta
 
-from .reports import Totals
+from .tally import Totals
 
 REFRESH_S = 0.1
 _BAR_WIDTH = 20
@@ -62,7 +62,11 @@ class Bar:
             part = min(totals.count / self.total, 1)
             count = f"{part:4.0%} |{'#' * int(part * _BAR_WIDTH):<{_BAR_WIDTH}}| {count}/{self.total:,}"
         details = [str(timedelta(seconds=int(seconds))), f"{totals.count / seconds:,.1f} it/s"]
-        details += [
-            f"{name}={value:{'.4g' if type(value) is float else ''}}" for name, value in totals.latest.items()
-        ]
+        details += [f"{name}={_text(value)}" for name, value in totals.latest.items()]
         return f"{count} [{', '.join(details)}]"
+
+
+def _text(value: float | str) -> str:
+    if isinstance(value, str):
+        return value
+    return f"{value:.0f}" if value.is_integer() and abs(value) < 1e15 else f"{value:.4g}"

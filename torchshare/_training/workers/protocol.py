@@ -6,7 +6,7 @@ gets its pickled `Job` in reply. Then it sends `Started`, `Training`, any number
 can be received only from a live sender.
 
 What changes at every step goes through shared memory instead, so a busy parent never holds a worker up: the
-flags `STOP` and `PAUSE`, each worker's tally of reports (reports.py), and the schedules (schedule.py).
+flags `STOP` and `PAUSE`, each worker's tally of reports (tally.py), and the schedules (schedule.py).
 """
 
 from collections.abc import Callable
@@ -18,8 +18,9 @@ from torch.optim import Optimizer
 from ..sharing.audit import Findings
 from ..sharing.optimizer_extras import Extras
 from .environment import Environment
-from .memory import SharedIntegers, SharedValue
+from .memory import SharedArray
 from .schedule import ScheduleMemory
+from .tally import Tally
 
 STOP, PAUSE = FLAGS = range(2)
 
@@ -51,8 +52,8 @@ class Links(NamedTuple):
 
     connection: Connection
     lifeline: Connection
-    flags: SharedIntegers
-    tally: SharedValue | None  # None if neither a bar nor a monitor would read it
+    flags: SharedArray
+    tally: Tally | None  # None if neither a bar nor a monitor would read it
     schedules: list[ScheduleMemory]  # one for each entry of Job.schedules
 
 

@@ -6,8 +6,10 @@ value that they or the monitor have changed.
 
 Before an optimizer step, a worker locks the record and loads it. It steps its schedulers once for each step
 that nobody has accounted for yet, and stores the record again. So the schedulers take one step for each
-optimizer step, however many workers there are. A worker that finds the record locked goes on with the
-settings that it has, unless they are too old.
+optimizer step, however many workers there are.
+
+Loading and storing cost several times as much as a scheduler's step. So one of several workers keeps its
+settings while they are only a few steps old, and a little longer if it finds the record locked.
 """
 
 import copy
@@ -23,11 +25,14 @@ from torch.optim import Optimizer
 from ...errors import TorchShareError
 from ..sharing.contents import Item, items_of, walk
 from ..sharing.optimizer_extras import is_scalar_tensor
-from .memory import SharedIntegers, SharedValue
+from .memory import SharedArray, SharedValue
 
 # The positions in ScheduleMemory.integers. Each worker's number of steps follows them.
 _WRITES, _EDITS, _STEPS = range(3)
-_LAG_PER_WORKER = 4  # how many steps of each other worker a worker's settings may be behind
+# A worker's settings may be this many steps of each other worker behind. The allowance starts at 0 and grows
+# by one in each _STEPS_TO_EARN_LAG steps, since schedules change fastest at their start.
+_MOST_LAG, _STEPS_TO_EARN_LAG = 16, 128
+_LAG_WHILE_LOCKED = 4  # the further steps of each other worker, after which a worker waits for the lock
 _LARGEST_CONTAINER = 1000  # a larger one is taken for a constant table
 _NOT_SETTINGS = ("params", "param_names")
 _MISSING = object()
@@ -36,12 +41,12 @@ Key = tuple[int, str]  # a position in Schedule._namespaces(), and a name there
 
 
 class ScheduleMemory(NamedTuple):
-    integers: SharedIntegers
+    integers: SharedArray
     record: SharedValue
 
     @classmethod
     def create(cls, workers: int) -> "ScheduleMemory":
-        return cls(SharedIntegers.create(_STEPS + workers), SharedValue.create())
+        return cls(SharedArray.create(_STEPS + workers), SharedValue.create())
 
 
 class Schedule:
@@ -51,7 +56,7 @@ class Schedule:
         self.optimizer: Any = optimizer
         self.schedulers = schedulers
         self.memory = memory
-        self._integers = memory.integers.values
+        self._integers = memory.integers.view("q")
         self._steps = self._integers[_STEPS:]
         self._position = 0  # how many optimizer steps this copy has followed
         self._writes_seen = 0
@@ -123,8 +128,9 @@ class WorkerSchedule(Schedule):
     def attach(self, rank: int) -> None:
         self._edits_seen = 0
         self._epochs = self._read_epochs()
-        self._allowed_lag = _LAG_PER_WORKER * (len(self._steps) - 1)
-        inner, steps, alone = self.optimizer.step, self._steps, len(self._steps) == 1
+        self._others = len(self._steps) - 1
+        self._current_until = 0  # the total of steps up to which this copy needs no refresh
+        inner, steps, alone = self.optimizer.step, self._steps, self._others == 0
 
         # Step hooks would not do: they run twice where a subclass's step calls that of its base.
         @functools.wraps(type(self.optimizer).step)
@@ -152,10 +158,11 @@ class WorkerSchedule(Schedule):
 
     def _refresh(self) -> None:
         integers, record = self._integers, self.memory.record
-        lag = sum(self._steps) - self._position if self.schedulers else 0
-        if not lag and integers[_WRITES] == self._writes_seen:
+        overdue = sum(self._steps) - self._current_until if self.schedulers else 0
+        edited = integers[_EDITS] != self._edits_seen
+        if overdue <= 0 and not edited:
             return
-        if not record.acquire(wait=lag > self._allowed_lag or integers[_EDITS] != self._edits_seen):
+        if not record.acquire(wait=edited or overdue > _LAG_WHILE_LOCKED * self._others):
             return
         try:
             self.refuse_own_steps()
@@ -164,6 +171,8 @@ class WorkerSchedule(Schedule):
                 self._load()
             if self._catch_up():
                 self._store()
+            lag = min(self._position // _STEPS_TO_EARN_LAG, _MOST_LAG)
+            self._current_until = self._position + lag * self._others
         finally:
             self._epochs = self._read_epochs()
             record.release()

@@ -9,9 +9,9 @@ import numpy
 import torch
 from torch.utils.data import IterableDataset, Subset
 
-from .memory import SharedIntegers
+from .memory import SharedArray
 from .protocol import STOP
-from .reports import Reporter
+from .reporter import Reporter
 
 
 class Worker:
@@ -25,14 +25,14 @@ class Worker:
     """
 
     def __init__(
-        self, rank: int, count: int, model: Any, optimizer: Any, reporter: Reporter, flags: SharedIntegers
+        self, rank: int, count: int, model: Any, optimizer: Any, reporter: Reporter, flags: SharedArray
     ) -> None:
         self.rank = rank
         self.count = count
         self.model = model
         self.optimizer = optimizer
         self._reporter = reporter
-        self._flags = flags.values
+        self._flags = flags.view("q")
 
     def __repr__(self) -> str:
         return f"<worker {self.rank} of {self.count}>"
