@@ -1,10 +1,15 @@
 """Measure hogwild() beside one process, a hand-written Hogwild loop and DistributedDataParallel.
 
-    python benchmarks/hogwild.py [--quick] [--workers N] [--out FOLDER]
+    python benchmarks/hogwild.py [--quick] [--workers N] [--out FOLDER] [--only PART]
 
 Each trains the same sparse embedding model on the same number of batches, with one thread a process.
 Times run from the call to its return, so they include starting the processes. The trainers take turns,
 and each figure is the median of the rounds; DistributedDataParallel has one.
+
+The part `watched` measures what watching a run costs. There hogwild() has a scheduler, a report at every
+step and a monitor that pauses the workers each second, and the hand-written loop steps its own scheduler.
+It also measures the scheduler's CPU time for each step with 1 to 8 workers, whose steps do nothing else.
+
 A missed target is only reported.
 """
 
@@ -13,6 +18,7 @@ import datetime
 import json
 import os
 import platform
+import resource
 import statistics
 import sys
 import tempfile
@@ -25,6 +31,7 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
 from torch import nn
+from torch.optim.lr_scheduler import CosineAnnealingLR
 
 import torchshare
 
@@ -33,6 +40,8 @@ LEARNING_RATE = 30.0
 CHECKPOINTS = 12
 DDP_RETRIES = 5
 OURS, BY_HAND, ALONE = "torchshare.hogwild", "hand-written Hogwild", "one process"
+WATCHED, SCHEDULED_BY_HAND = "torchshare.hogwild, watched", "hand-written Hogwild with a scheduler"
+PARTS = ("training", "start", "watched")
 
 
 class Data(NamedTuple):
@@ -76,7 +85,7 @@ class Task:
         self.times = torch.zeros(CHECKPOINTS, dtype=torch.float64).share_memory_()
         self.weights = [torch.zeros(CHECKPOINTS, *p.shape).share_memory_() for p in make_model().parameters()]
 
-    def loop(self, rank: int, count: int, model: nn.Module, optimizer: Any, report: Any = None) -> None:
+    def loop(self, rank: int, count: int, model: nn.Module, optimizer: Any, after_step: Any = None) -> None:
         batches = list(zip(self.train.words.split(BATCH), self.train.labels.split(BATCH), strict=True))
         steps = self.steps // count
         marks = {steps * (index + 1) // CHECKPOINTS - 1: index for index in range(CHECKPOINTS)}
@@ -86,8 +95,8 @@ class Task:
             loss = nn.functional.cross_entropy(model(words), labels)
             loss.backward()
             optimizer.step()
-            if report:
-                report(loss=loss)
+            if after_step:
+                after_step(loss=loss)
             if rank == 0 and step in marks:
                 self.times[marks[step]] = time.monotonic()
                 for saved, parameter in zip(self.weights, model.parameters(), strict=True):
@@ -115,6 +124,32 @@ def with_hogwild(task: Task, model: nn.Module, workers: int) -> None:
     torchshare.hogwild(
         train, model, optimizer=make_optimizer(model), workers=workers, threads=1, progress=False
     )
+
+
+def scheduled_by_hand(task: Task, model: nn.Module, workers: int) -> None:
+    def train(rank: int) -> None:
+        optimizer = make_optimizer(model)
+        scheduler = CosineAnnealingLR(optimizer, task.steps // workers)
+        task.loop(rank, workers, model, optimizer, lambda loss: scheduler.step())
+
+    model.share_memory()
+    fork(train, workers)
+
+
+def watched(task: Task, model: nn.Module, workers: int) -> None:
+    def train(worker: torchshare.Worker) -> None:
+        task.loop(worker.rank, worker.count, worker.model, worker.optimizer, worker.report)
+
+    def watch(run: Any) -> None:
+        with run.paused():
+            log.append((run.count, scheduler.last_epoch, run.metrics))
+
+    log: list[Any] = []
+    optimizer = make_optimizer(model)
+    scheduler = CosineAnnealingLR(optimizer, task.steps)
+    options = {"optimizer": optimizer, "scheduler": scheduler, "monitor": watch, "monitor_every": 1.0}
+    torchshare.hogwild(train, model, workers=workers, threads=1, progress=False, **options)
+    assert log[-1][:2] == (task.steps // workers * workers,) * 2
 
 
 def with_ddp(task: Task, model: nn.Module, workers: int) -> None:
@@ -145,20 +180,22 @@ def fork(train: Callable[[int], None], workers: int) -> None:
 TRAINERS = {ALONE: alone, BY_HAND: by_hand, OURS: with_hogwild, "DistributedDataParallel (gloo)": with_ddp}
 
 
-class Run(NamedTuple):
+class Trial(NamedTuple):
     seconds: float
     curve: list[tuple[float, float]]  # seconds, held-out accuracy
 
 
-def run_once(trainer: Callable[..., None], task: Task, workers: int) -> Run:
+def run_once(trainer: Callable[..., None], task: Task, workers: int) -> Trial:
     model = make_model()
     began = time.monotonic()
     trainer(task, model, workers)
     seconds = time.monotonic() - began
-    return Run(seconds, [(at - began, task.accuracy(index)) for index, at in enumerate(task.times.tolist())])
+    return Trial(
+        seconds, [(at - began, task.accuracy(index)) for index, at in enumerate(task.times.tolist())]
+    )
 
 
-def run_until_whole(trainer: Callable[..., None], task: Task, workers: int) -> Run:
+def run_until_whole(trainer: Callable[..., None], task: Task, workers: int) -> Trial:
     """Torch 2.13's DDP on gloo crashes now and then on sparse gradients, with or without torchshare."""
     for _ in range(DDP_RETRIES if trainer is with_ddp else 0):
         try:
@@ -168,13 +205,13 @@ def run_until_whole(trainer: Callable[..., None], task: Task, workers: int) -> R
     return run_once(trainer, task, workers)
 
 
-def measure_training(task: Task, workers: int, rounds: int) -> dict[str, Any]:
-    runs: dict[str, list[Run]] = {name: [] for name in TRAINERS}
+def measure_training(trainers: dict[str, Any], task: Task, workers: int, rounds: int) -> dict[str, Any]:
+    runs: dict[str, list[Trial]] = {name: [] for name in trainers}
     make_optimizer(make_model())  # the first one imports much of torch
     for turn in range(rounds):
-        for name in reversed(TRAINERS) if turn % 2 else TRAINERS:
-            if TRAINERS[name] is not with_ddp or turn == 0:  # it takes longer than all the others' rounds
-                runs[name].append(run_until_whole(TRAINERS[name], task, workers))
+        for name in reversed(trainers) if turn % 2 else trainers:
+            if trainers[name] is not with_ddp or turn == 0:  # it takes longer than all the others' rounds
+                runs[name].append(run_until_whole(trainers[name], task, workers))
     return {
         name: {
             "steps_per_second": task.steps / statistics.median(run.seconds for run in own),
@@ -184,6 +221,42 @@ def measure_training(task: Task, workers: int, rounds: int) -> dict[str, Any]:
         }
         for name, own in runs.items()
     }
+
+
+class IdleOptimizer(torch.optim.SGD):
+    def step(self, closure: Any = None) -> None:
+        pass
+
+
+def scheduler_cost(workers: int, steps: int) -> float:
+    """The microseconds of CPU time, in all processes together, that scheduler= adds to each step."""
+
+    def train(worker: torchshare.Worker) -> None:
+        for _ in range(steps // workers):
+            worker.optimizer.step()
+
+    def cpu_seconds() -> float:
+        return sum(
+            sum(resource.getrusage(who)[:2]) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)
+        )
+
+    def once(scheduled: bool) -> float:
+        model = torch.zeros(1, requires_grad=True)
+        optimizer = IdleOptimizer([model], lr=0.1)
+        scheduler = CosineAnnealingLR(optimizer, steps) if scheduled else None
+        began = cpu_seconds()
+        torchshare.hogwild(
+            train,
+            model,
+            optimizer=optimizer,
+            scheduler=scheduler,
+            workers=workers,
+            threads=1,
+            start_method="fork",
+        )
+        return cpu_seconds() - began
+
+    return (once(True) - once(False)) / steps * 1e6
 
 
 def clock(_: torchshare.Worker) -> float:
@@ -204,15 +277,35 @@ def measure_start(workers: int, calls: int) -> dict[str, float]:
     return {method: statistics.median(once(method) for _ in range(calls)) for method in methods}
 
 
-def judge(training: dict[str, Any], start: dict[str, float]) -> list[dict[str, Any]]:
-    speed = training[OURS]["steps_per_second"] / training[BY_HAND]["steps_per_second"]
-    points = 100 * (training[OURS]["accuracy"] - training[ALONE]["accuracy"])
-    targets = [
-        ("steps a second, relative to the hand-written loop", speed, 0.95),
-        ("points of accuracy, relative to one process", points, -1),
-        ("start under fork, times faster than spawn", start["spawn"] / start["fork"], 10),
-        ("start under forkserver, times faster than spawn", start["spawn"] / start["forkserver"], 10),
-    ]
+def rate_ratios(runs: dict[str, Any], ours: str, theirs: str) -> list[float]:
+    """Our rate relative to theirs, in each round."""
+    return [b / a for a, b in zip(runs[ours]["seconds"], runs[theirs]["seconds"], strict=True)]
+
+
+def judge(results: dict[str, Any]) -> list[dict[str, Any]]:
+    targets = []
+    if training := results.get("training"):
+        speed = training[OURS]["steps_per_second"] / training[BY_HAND]["steps_per_second"]
+        points = 100 * (training[OURS]["accuracy"] - training[ALONE]["accuracy"])
+        targets += [
+            ("steps a second, relative to the hand-written loop", speed, 0.95),
+            ("points of accuracy, relative to one process", points, -1),
+        ]
+    if start := results.get("start_seconds"):
+        targets += [
+            ("start under fork, times faster than spawn", start["spawn"] / start["fork"], 10),
+            ("start under forkserver, times faster than spawn", start["spawn"] / start["forkserver"], 10),
+        ]
+    if "watched" in results:
+        ratios = rate_ratios(results["watched"], WATCHED, SCHEDULED_BY_HAND)
+        what = f"watched, relative to the hand-written loop (rounds: {min(ratios):.2f} to {max(ratios):.2f})"
+        cost = {
+            workers: statistics.median(each) for workers, each in results["scheduler_microseconds"].items()
+        }
+        targets += [
+            (what, statistics.median(ratios), 0.9),
+            ("the scheduler's cost with 2 workers, relative to that with 8", cost[2] / cost[8], 0.9),
+        ]
     return [
         {"what": what, "value": value, "at_least": least, "met": value >= least}
         for what, value, least in targets
@@ -220,14 +313,22 @@ def judge(training: dict[str, Any], start: dict[str, float]) -> list[dict[str, A
 
 
 def show(results: dict[str, Any]) -> None:
-    one = results["training"][ALONE]["steps_per_second"]
-    print("| Trainer | Steps a second | Against one process | Held-out accuracy |\n|---|--:|--:|--:|")
-    for name, run in results["training"].items():
-        rate = run["steps_per_second"]
-        print(f"| {name} | {rate:,.0f} | {rate / one:.2f}x | {run['accuracy']:.1%} |")
-    print("\n| Start method | Until all workers run |\n|---|--:|")
-    for method, seconds in results["start_seconds"].items():
-        print(f"| {method} | {seconds * 1000:,.0f} ms |")
+    for part in ("training", "watched"):
+        if runs := results.get(part):
+            first, base = next(iter(runs.items()))
+            print(f"\n| Trainer | Steps a second | Against {first} | Held-out accuracy |\n|---|--:|--:|--:|")
+            for name, run in runs.items():
+                rate = run["steps_per_second"]
+                ratio = rate / base["steps_per_second"]
+                print(f"| {name} | {rate:,.0f} | {ratio:.2f}x | {run['accuracy']:.1%} |")
+    if costs := results.get("scheduler_microseconds"):
+        print("\n| Workers | CPU time of the scheduler for each step | Range |\n|--:|--:|--:|")
+        for workers, each in costs.items():
+            print(f"| {workers} | {statistics.median(each):.1f} µs | {min(each):.1f} to {max(each):.1f} |")
+    if start := results.get("start_seconds"):
+        print("\n| Start method | Until all workers run |\n|---|--:|")
+        for method, seconds in start.items():
+            print(f"| {method} | {seconds * 1000:,.0f} ms |")
     print()
     for target in results["targets"]:
         verdict = "met" if target["met"] else "MISSED"
@@ -256,6 +357,7 @@ def main() -> None:
     parser.add_argument("--quick", action="store_true", help="a smoke test, whose figures mean little")
     parser.add_argument("--workers", type=int, default=2, help="default: 2")
     parser.add_argument("--out", type=Path, default=Path("results"), help="default: results")
+    parser.add_argument("--only", choices=PARTS, help="default: all parts")
     args = parser.parse_args()
     if args.workers < 1:
         parser.error("--workers must be 1 or more")
@@ -263,20 +365,28 @@ def main() -> None:
 
     torch.set_num_threads(1)
     task = Task(steps=1200, held_out=2000) if args.quick else Task(steps=12_000, held_out=40_000)
-    training = measure_training(task, args.workers, rounds=1 if args.quick else 5)
-    start = measure_start(args.workers, calls=1 if args.quick else 5)
-    results = {
+    parts, rounds = [args.only] if args.only else PARTS, 1 if args.quick else 5
+    results: dict[str, Any] = {
         "machine": {"cpus": len(os.sched_getaffinity(0)), "platform": platform.platform()},
         "torch": torch.__version__,
         "workers": args.workers,
         "steps": task.steps,
         "baseline": task.held_out.labels.bincount().max().item() / len(task.held_out.labels),
-        "training": training,
-        "start_seconds": start,
-        "targets": judge(training, start),
     }
+    if "training" in parts:
+        results["training"] = measure_training(TRAINERS, task, args.workers, rounds)
+    if "watched" in parts:
+        trainers = {SCHEDULED_BY_HAND: scheduled_by_hand, WATCHED: watched}
+        results["watched"] = measure_training(trainers, task, args.workers, 1 if args.quick else 7)
+        results["scheduler_microseconds"] = {
+            workers: [scheduler_cost(workers, task.steps) for _ in range(rounds)] for workers in (1, 2, 4, 8)
+        }
+    if "start" in parts:
+        results["start_seconds"] = measure_start(args.workers, calls=rounds)
+    results["targets"] = judge(results)
     (args.out / "hogwild.json").write_text(json.dumps(results, indent=1) + "\n")
-    plot(results, args.out / "hogwild.png")
+    if "training" in parts:  # last, since matplotlib may start a thread, which rules out fork
+        plot(results, args.out / "hogwild.png")
     show(results)
 
 

@@ -1,11 +1,16 @@
 import json
+import math
 import re
 import sys
+
+import psutil
+import pytest
+import torch
 
 from tests.support import ROOT
 
 from .nodes import two_nodes
-from .support import finish, output_of
+from .support import finish, is_gone, output_of, program, wait_until
 
 
 def numbers(text):
@@ -22,6 +27,29 @@ def test_actor_learner():
     assert first < 0.5 and last > 0.85
 
 
+def test_word_vectors_resume_after_a_kill_stop_early_and_keep_their_best(tmp_path):
+    steps = 100_000
+    command = [sys.executable, ROOT / "examples/word_vectors.py", "--out", tmp_path, "--steps", str(steps)]
+    command += ["--check-every", "50", "--patience", "2", "--min-gain", "0.01"]
+    with program(command) as first:
+        assert any(line.startswith("step ") for line in first.stdout), first.stderr.read()
+        workers = psutil.Process(first.pid).children()
+        first.kill()
+        wait_until(lambda: all(is_gone(worker.pid) for worker in workers))
+    killed_at = torch.load(tmp_path / "latest.pt")["scheduler"]["last_epoch"]
+    assert killed_at >= 50 and len(workers) >= 2
+
+    output = output_of(command)
+    assert f"resuming at step {killed_at}\n" in output and "stopping early" in output
+    log = re.findall(r"^step (\d+): rate (\S+), loss \S+, held-out score (\S+)$", output, re.MULTILINE)
+    for step, rate, _ in log:
+        assert killed_at < int(step) < steps
+        assert float(rate) == pytest.approx(0.01 * (1 + math.cos(math.pi * int(step) / steps)), abs=1e-10)
+    best = torch.load(tmp_path / "best.pt")
+    assert best["score"] > 0.58 and best["score"] >= max(float(score) for *_, score in log) - 1e-4
+    assert f"best held-out score: {best['score']:.4f}" in output  # measured anew, on the saved weights
+
+
 def test_several_hosts():
     with two_nodes([ROOT / "examples/several_hosts.py"]) as launchers:
         first, second = map(finish, launchers)
@@ -32,7 +60,7 @@ def test_several_hosts():
 def test_the_benchmark_writes_its_figures_and_its_plot(tmp_path):
     output_of([sys.executable, ROOT / "benchmarks/hogwild.py", "--quick", "--out", tmp_path])
     results = json.loads((tmp_path / "hogwild.json").read_text())
-    assert [run["accuracy"] > results["baseline"] + 0.05 for run in results["training"].values()] == [
-        True
-    ] * 4
+    runs = [*results["training"].values(), *results["watched"].values()]
+    assert [run["accuracy"] > results["baseline"] + 0.05 for run in runs] == [True] * 6
+    assert list(results["scheduler_microseconds"]) == ["1", "2", "4", "8"]
     assert (tmp_path / "hogwild.png").read_bytes().startswith(b"\x89PNG")

@@ -41,9 +41,9 @@ def test_every_report_counts_once_in_the_means(start_method):
     calls = []
 
     def work(worker):
-        for step in range(1000):
+        for step in range(5000):
             worker.report(2, loss=torch.tensor(float(step), requires_grad=True) * (worker.rank + 1))
-            if step % 400 == 0:
+            if step % 2000 == 0:
                 time.sleep(0.02)
 
     def watch(run):
@@ -52,10 +52,10 @@ def test_every_report_counts_once_in_the_means(start_method):
     watched(work, Tiny(), watch, start_method=start_method)
     counts, times, metrics, threads, pids = zip(*calls, strict=True)
     reports = numpy.diff([0, *counts]) / 2
-    assert counts[-1] == 4000 and list(times) == sorted(times)
+    assert counts[-1] == 20_000 and list(times) == sorted(times)
     assert [bool(means) for means in metrics] == list(reports > 0)
     total = sum(number * means.get("loss", 0) for number, means in zip(reports, metrics, strict=True))
-    assert total == pytest.approx(3 * sum(range(1000)))
+    assert total == pytest.approx(3 * sum(range(5000)))
     assert {*threads} == {threading.current_thread()} and {*pids} == {os.getpid()}
 
 
@@ -222,7 +222,7 @@ def test_the_monitor_can_load_a_checkpoint_into_the_running_workers():
     ("change", "text"),
     [
         (lambda model, _: model.double(), r"replaced model\.table\.weight"),
-        (lambda _, optimizer: [*optimizer.state.values()][0].pop("step"), "replaced Adam's step"),
+        (lambda _, optimizer: next(iter(optimizer.state.values())).pop("step"), "replaced Adam's step"),
         (lambda _, optimizer: optimizer.add_param_group({"params": [torch.ones(1)]}), "parameter group"),
         (lambda _, optimizer: optimizer.param_groups[0].update(lr=print), "'lr' to a builtin"),
     ],
