@@ -4,6 +4,8 @@ The walk follows what the reducers return, as the pickler would, in a dry messag
 depth and cycles do not trouble it.
 """
 
+import gc
+import operator
 import pickle
 import re
 import types
@@ -16,15 +18,17 @@ from torch.nn import Module
 from . import _message
 from ._config import options
 from ._message import Message
-from ._reducers import ATOMS, attributes, hooks, kinds, live, rehearsal  # noqa: F401 - kinds completes Table
+from ._reducers import ATOMS, attributes, hooks, live, rehearsal, remedies
 from ._reducers.by_value import ByValue
 from ._reducers.table import Table
+from ._system import interrupts
 from .errors import TorchShareError
 
 _CHILDREN = ("_modules", "_parameters", "_buffers")
 _MAX_STEPS_AFTER_FAILURE = 200_000
+_STRETCH, _PLAIN_DEPTH = 1000, 6
+_PLAIN_DATA = ATOMS | {list, tuple, dict, set, frozenset}
 _AT = "It is at "
-_LOCAL = "Wrap it in torchshare.Local(factory), which builds one in each process."
 
 Step = tuple[str, Any]  # how to get to an object, and the object
 
@@ -94,6 +98,7 @@ def check(obj: object) -> Report:
 
 def add_path(error: Exception, obj: object, message: Message, root: str = "message") -> None:
     """Say in the error's own text where in `obj` it arose."""
+    interrupts.reraise(error)
     if isinstance(error, RecursionError | MemoryError) or _AT in str(error):
         return
     walk = _Walk(message.part(dry=True), optional=False, steps=_MAX_STEPS_AFTER_FAILURE)
@@ -121,20 +126,7 @@ def _problem(place: Place, error: Exception, remedy: str | None = None) -> Probl
 
 
 def _remedy(place: Place, error: Exception) -> str:
-    obj = place.obj
-    if isinstance(error, TorchShareError):
-        return ""  # its text has one
-    if isinstance(error, RecursionError):
-        return "Flatten it, or raise sys.setrecursionlimit()."
-    if place.by_value and isinstance(obj, type | types.FunctionType):
-        return "Make what it closes over inside it, or wrap that in torchshare.Local(factory)."
-    if isinstance(obj, type | types.FunctionType):
-        return "Define it at the top level of a module, under its own name."
-    if "inheritance" in str(error):
-        return "Pass it as an argument of Process, or of a Pool's initializer."
-    if isinstance(obj, types.GeneratorType | types.ModuleType | types.FrameType | types.TracebackType):
-        return "Leave it out in __getstate__, and make it again in the receiver."
-    return _LOCAL
+    return remedies.remedy_for(place.obj, error, by_value=place.by_value)
 
 
 class _Walk:
@@ -160,6 +152,7 @@ class _Walk:
                 with _message.during(self.message):
                     steps = self._children(obj, by_value=place.by_value)
             except Exception as error:
+                interrupts.reraise(error)
                 self.failed[id(obj)] = self.seen.pop(id(obj), obj)
                 yield place, error.with_traceback(None)
                 continue
@@ -175,11 +168,13 @@ class _Walk:
         if cls in ATOMS:
             return []
         if cls in (list, tuple):
-            return [(f"[{index}]", item) for index, item in enumerate(obj)]
+            return [(f"[{index}]", obj[index]) for index in _worth_a_look(obj)]
         if cls in (set, frozenset):
-            return [("{...}", item) for item in obj]
+            items = list(obj)
+            return [("{...}", items[index]) for index in _worth_a_look(items)]
         if cls is dict:
-            return _entries(obj.items())
+            keys, values = list(obj), list(obj.values())
+            return _entries((keys[index], values[index]) for index in _worth_a_look(keys, values))
         if cls is live.WithThreadValues:
             obj.__reduce__()
             return [("", obj.obj)]
@@ -220,6 +215,25 @@ class _Walk:
         if error is None:
             self.seen[id(obj)] = obj
         return error
+
+
+def _worth_a_look(*columns: Any) -> Iterator[int]:
+    """The positions in long sequences, but for stretches that hold only plain data."""
+    for start in range(0, len(columns[0]), _STRETCH):
+        if not all(_is_plain_data(column[start : start + _STRETCH]) for column in columns):
+            yield from range(start, min(start + _STRETCH, len(columns[0])))
+
+
+def _is_plain_data(level: Any) -> bool:
+    """Whether these are atoms, or shallow containers of them. It takes about as long as pickling them."""
+    for _ in range(_PLAIN_DEPTH):
+        classes = set(map(type, level))
+        if classes <= ATOMS:
+            return True
+        if not classes <= _PLAIN_DATA or sum(map(operator.length_hint, level)) > _STRETCH * _STRETCH:
+            return False
+        level = gc.get_referents(*level)
+    return False
 
 
 def _entries(entries: Any) -> list[Step]:

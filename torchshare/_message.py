@@ -1,4 +1,4 @@
-"""The send in progress on this thread: where it goes, what it has pinned, and whether it is real."""
+"""One pickling: where it goes, what it has pinned, and whether it is real."""
 
 from __future__ import annotations
 
@@ -14,72 +14,100 @@ from ._heap import family
 from .errors import TorchShareError, TorchShareWarning
 
 if TYPE_CHECKING:
-    from ._native import Hold
-
-Undo = list[tuple[Callable[..., object], tuple[Any, ...]]]
+    from ._native import Hold, Pins
 
 
 class Route(NamedTuple):
     """What a channel tells about itself."""
 
-    channel: bytes | None = None  # its name in the heap, if its receiving end is known
-    remote: bool = False  # the peer is on another host
-    # Given a failure and the object, returns what to send in its place, or None to let it be raised.
-    recover: Callable[[Exception, Any], object] | None = None
-    kept: list[object] | None = None  # holds objects until a child has started
-    bare: bool = False  # no channel: the program has called ForkingPickler itself, and gets the bytes
+    channel: bytes | None = None  # Its name in the heap, if its receiving end is known.
+    remote: bool = False  # The peer is on another host.
+    # What a queue's own pipe carries: a key of `envelope.CARGOES`. None for a pipe that the program has.
+    cargo: str | None = None
+    kept: list[object] | None = None  # Holds objects until a child has started.
+    bare: bool = False  # There is no channel: the program has called ForkingPickler, and gets the bytes.
+
+    @property
+    def takes_copies(self) -> bool:
+        """Whether large data that is no tensor may go through a block, since nobody sees the pipe's bytes."""
+        return self.cargo is not None and self.channel is not None
+
+
+BARE = Route(bare=True)
 
 
 class Message:
-    """One pickling. Most messages hold no tensor, so each field is made when it is first needed."""
+    """Most messages hold no tensor, so each field is made when it is first needed."""
 
-    route = Route(bare=True)
-    dry = False  # a rehearsal, which must have no side effect
-    table: Any = None  # the pickler's dispatch table; None if the pickler is not ours
-    undo: Undo | None = None
-    reachable: object = None  # the last heap that any receiver is known to be able to attach
-    modules: set[int] | None = None  # the ids of the modules so far
-    hooks: Any = None  # see _reducers/hooks.py
-    detached: frozenset[int] | set[int] = frozenset()  # ids of non-leaf tensors that may go detached
-    thread_values: dict[int, dict[str, Any]] | None = None  # of each threading.local, by its id
-    rehearsal: Any = None  # a dry pickler, which remembers what it has found sendable
+    data = b""  # The pickle, once it is complete.
+    dry = False  # A rehearsal, which must have no side effect.
+    table: Any = None  # The pickler's dispatch table, or None if the pickler is not ours.
+    whole: Message | None = None  # The message that this one is nested in.
+    undo: list[Callable[[], object]] | None = None
+    copied = 0  # The bytes that travel in blocks, but that stock Python would write to the pipe.
+    modules: set[int] | None = None  # The ids of the modules so far.
+    hooks: Any = None  # See _reducers/hooks.py.
+    detached: frozenset[int] | set[int] = frozenset()  # The ids of non-leaf tensors that may go detached.
+    thread_values: dict[int, dict[str, Any]] | None = None  # Those of each threading.local, by its id.
+    rehearsal: Any = None  # A dry pickler, which remembers what it has found sendable.
+
+    def __init__(self, route: Route = BARE, pins: Pins | None = None) -> None:
+        self.route = route
+        self.pins = pins  # None if nobody will commit this message, as in another library's pickler.
 
     @property
     def remote(self) -> bool:
         return self.route.remote
 
     def issue(self, hold: Hold) -> bytes:
-        """A ticket for `hold` on this message's channel. It is cancelled if the send fails."""
-        heap = hold.heap
-        if heap is not self.reachable:
-            if not native.is_dumpable():
-                family.make_reachable(heap)
-            self.reachable = heap
-        ticket = hold.issue(self.route.channel)
-        if self.undo is None:
-            self.undo = []
-        self.undo.append((heap.cancel, (ticket,)))
+        """A ticket for `hold` on this message's channel."""
+        if self.pins is not None:
+            return self.pins.pin(hold)
+        pins = native.new_pins(self.route.channel, None, None)
+        ticket = pins.pin(hold)
+        make_reachable(pins)
+        pins.commit()
         return ticket
 
     def on_failure(self, callback: Callable[[], object]) -> None:
-        if self.undo is None:
-            self.undo = []
-        self.undo.append((callback, ()))
+        whole = self.whole or self
+        whole.undo = whole.undo or []
+        whole.undo.append(callback)
 
     def part(self, *, dry: bool) -> Message:
         """A message for a pickle that is nested in this one."""
-        part = Message()
-        part.route, part.dry, part.thread_values = self.route, dry or self.dry, self.thread_values
-        part.detached = set(self.detached)
+        part = Message(self.route)
+        part.dry, part.thread_values = dry or self.dry, self.thread_values
         if not part.dry:
-            part.undo = self.undo = self.undo or []
+            part.whole, part.pins = self.whole or self, self.pins
+        part.detached = set(self.detached)
         return part
+
+    def commit(self) -> None:
+        """Leave the tickets to a reader, before the bytes go where torchshare cannot follow them."""
+        self.undo = None
+        if self.pins is not None:
+            self.pins.commit()
+
+    def cancel(self) -> None:
+        """Release what the message has pinned, unless it was committed."""
+        if self.pins is None or self.pins.cancel():
+            while self.undo:
+                with contextlib.suppress(TorchShareError):  # The reason for the failure matters more.
+                    self.undo.pop()()
+
+
+def make_reachable(pins: Pins) -> None:
+    """Let a receiver outside the family find the heaps of the tickets, also where /proc hides them."""
+    if not native.is_dumpable():
+        for heap in {hold.heap for hold in pins.holds()}:
+            family.make_reachable(heap)
 
 
 class _Thread(threading.local):
-    route: Route | None = None  # of the next message
+    # Pickle gives a reducer nothing but its object, so a reducer in Python finds its message here.
     message: Message | None = None
-    undo: Undo | None = None  # of the last message, which may yet fail to be written
+    route: Route | None = None
 
 
 thread = _Thread()
@@ -91,19 +119,14 @@ def current() -> Message:
 
 @contextlib.contextmanager
 def during(message: Message) -> Iterator[Message]:
-    outer, thread.message = thread.message, message
+    outer = thread.message
     try:
+        thread.message = message
         yield message
     finally:
-        thread.message = outer
-
-
-def cancel(undo: Undo | None) -> None:
-    """Release what a message that will never be read has pinned."""
-    while undo:
-        callback, arguments = undo.pop()
-        with contextlib.suppress(TorchShareError):  # the reason for the failure matters more
-            callback(*arguments)
+        # After an interrupt this may run late, when the generator is collected.
+        if thread.message is message:
+            thread.message = outer
 
 
 def leave_out(what: str, cause: object, remedy: str) -> None:

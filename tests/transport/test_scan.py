@@ -61,12 +61,12 @@ messages = st.recursive(leaves, lambda inner: st.builds(combine, kinds, st.lists
 @given(messages)
 def test_finds_what_pickling_will_meet(search, example):
     message, *expected = example
-    found = search(message, scan.actions, scan.BUDGET) or ((), (), False)
+    found = search(message, scan.actions, scan.BUDGET)
     assert [sorted(map(id, group)) for group in found[:2]] == [sorted(map(id, group)) for group in expected]
 
 
 @BOTH
 def test_is_bounded_and_runs_no_user_code(search):
     tensor = torch.zeros(1)
-    assert search([*range(100), tensor], scan.actions, 50) is None
+    assert search([*range(100), tensor], scan.actions, 50)[0] in ([], ())
     assert search(Touchy([*range(100), tensor]), scan.actions, 500)[0][0] is tensor

@@ -1,5 +1,4 @@
-"""What torchshare adds to multiprocessing's channels: which one a message is on, and how it fails.
+"""What torchshare does to multiprocessing's channels. sending.py opens with the way of a message.
 
-Each function that `_patches.py` names takes the stock attribute and returns its replacement, which calls
-the stock one. So the standard library still does the locking, framing and writing.
+A function that `_patches/channels.py` names takes the stock attribute and returns its replacement.
 """

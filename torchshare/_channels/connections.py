@@ -1,4 +1,4 @@
-"""Connections: the route of a writing end, and the hold that a reading end has on its channel.
+"""Connections, and the hold that a reading end has on its channel.
 
 `Pipe()` opens a channel in the heap for each end that can read. That end holds the channel until it is
 closed, a receive in progress holds it too, and a pickled end pins it with a ticket. Tickets that are
@@ -9,27 +9,28 @@ from __future__ import annotations
 
 import contextlib
 import os
-import socket
-import stat
 import weakref
 from collections.abc import Callable
 from multiprocessing import connection
 from typing import TYPE_CHECKING, Any
 
 from .. import _message
+from .._extension import native
 from .._heap import family
-from .._message import Route, thread
+from .._message import Message, Route
 from .._reducers import Reduced
 from ..errors import TorchShareError
+from . import routes, sending
+from .routes import ROUTE
 
 if TYPE_CHECKING:
     from .._native import Hold
 
 END = "_torchshare_end"
-_ROUTE = "_torchshare_route"
 _ARRIVING = "_torchshare_arriving"
 
-_stock_reduce = connection.reduce_connection  # type: ignore[attr-defined]
+_module: Any = connection
+_stock_reduce = getattr(connection, "reduce_connection", None)
 
 
 class End:
@@ -37,7 +38,7 @@ class End:
 
     def __init__(self, hold: Hold, descriptor: int) -> None:
         self.hold = hold
-        self.accounted_for = False  # whoever reads bytes here loads them at once, or the channel knows
+        self.loads_at_once = False  # Whoever reads bytes from this end loads them before it is closed.
         _ends[descriptor] = self
 
 
@@ -49,79 +50,69 @@ def pipe(stock: Callable[..., Any]) -> Callable[..., Any]:
         first, second = ends = stock(duplex)
         heap = family.home()
         if heap is not None:
-            with contextlib.suppress(TorchShareError):  # then the receiving end is unknown
+            with contextlib.suppress(TorchShareError):  # Then the receiving end is unknown.
                 for reader, writer in [(first, second), (second, first)][: 2 if duplex else 1]:
                     hold = heap.open_channel(os.fstat(reader.fileno()).st_ino)
                     setattr(reader, END, End(hold, reader.fileno()))
-                    setattr(writer, _ROUTE, Route(hold.name()))
+                    setattr(writer, ROUTE, Route(hold.name()))
         return ends
 
     return Pipe
 
 
-def route_of(writer: Any) -> Route:
-    route = getattr(writer, _ROUTE, None)
-    if route is None:
-        route = Route(remote=_peer_is_remote(writer))
-        setattr(writer, _ROUTE, route)
-    return route
+def send(stock: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
+    def send(self: Any, obj: object) -> None:
+        if not routes.is_standard(self):
+            return send_by(stock)(self, obj)
+        self._check_closed()
+        self._check_writable()
+        return sending.send(self, obj, routes.of(self), _module._ForkingPickler)
+
+    return send
 
 
-def _peer_is_remote(writer: Any) -> bool:
-    try:
-        descriptor = writer.fileno()
-        if not stat.S_ISSOCK(os.fstat(descriptor).st_mode):
-            return False
-        blocking = os.get_blocking(descriptor)
-        view = socket.socket(fileno=descriptor)
-        try:
-            if view.family not in (socket.AF_INET, socket.AF_INET6):
-                return False
-            own, peer = view.getsockname()[0], view.getpeername()[0]
-        finally:
-            view.detach()
-            os.set_blocking(descriptor, blocking)  # a default time-out has changed it
-    except OSError:  # the send itself will say what is wrong
-        return False
-    return peer != own and not peer.removeprefix("::ffff:").startswith("127.")
+def send_by(stock: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
+    """For a `send` that pickles and writes in a way of its own. Its pickler is told the route."""
+
+    def send(self: Any, obj: object) -> None:
+        with _message.during(Message(routes.of(self))):
+            stock(self, obj)
+
+    return send
 
 
-def sending(attribute: str | None = None) -> Callable[[Any], Any]:
-    """For a method that pickles an object and writes it, to itself or to the connection in `attribute`."""
+def recv(stock: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def recv(self: Any) -> Any:
+        _end = getattr(self, END, None)  # It keeps the channel open, should another thread close this end.
+        if not routes.is_standard(self) or self.closed or not self.readable:
+            return stock(self)
+        return _module._ForkingPickler.loads(native.read_message(self, None, None, None))
 
-    def replace(stock: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
-        def send(self: Any, obj: object) -> None:
-            writer = self if attribute is None else getattr(self, attribute)
-            outer = thread.route
-            try:
-                thread.route, thread.undo = getattr(writer, _ROUTE, None) or route_of(writer), None
-                stock(self, obj)
-            except OSError:
-                # After anything else, such as Ctrl-C, the message may be whole in the channel.
-                _message.cancel(thread.undo)
-                raise
-            finally:
-                thread.route = outer
-
-        return send
-
-    return replace
+    return recv
 
 
-def receiving(attribute: str | None = None) -> Callable[[Any], Any]:
-    """For a method that reads a message and loads it, from itself or from the connection in `attribute`."""
+def recv_by(stock: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """For a `recv` that reads with `recv_bytes`, and loads what it has read."""
 
-    def replace(stock: Callable[..., Any]) -> Callable[..., Any]:
-        def receive(self: Any, *args: Any, **kwargs: Any) -> Any:
-            # This reference keeps the channel open, should another thread close the connection.
-            end = getattr(self if attribute is None else getattr(self, attribute), END, None)
-            if end is not None and attribute is not None:
-                end.accounted_for = True
-            return stock(self, *args, **kwargs)
+    def recv(self: Any) -> Any:
+        _end = about_to_load(self)
+        return stock(self)
 
-        return receive
+    return recv
 
-    return replace
+
+def about_to_load(reader: Any) -> End | None:
+    """Say that bytes from `reader` are loaded at once. The result keeps the channel open while it is held."""
+    end = getattr(reader, END, None)
+    if end is not None:
+        end.loads_at_once = True
+    return end
+
+
+def read_to_load(reader: Any) -> bytes:
+    """The bytes of the next message, for a caller that loads them before it closes `reader`."""
+    about_to_load(reader)
+    return reader.recv_bytes()
 
 
 def receiving_bytes(stock: Callable[..., Any]) -> Callable[..., Any]:
@@ -129,21 +120,12 @@ def receiving_bytes(stock: Callable[..., Any]) -> Callable[..., Any]:
 
     def receive(self: Any, *args: Any, **kwargs: Any) -> Any:
         end = getattr(self, END, None)
-        if end is not None and not end.accounted_for:
+        if end is not None and not end.loads_at_once:
             with contextlib.suppress(TorchShareError):
                 end.hold.keep_unread()
-                end.accounted_for = True
         return stock(self, *args, **kwargs)
 
     return receive
-
-
-def read_to_load(reader: Any) -> bytes:
-    """The bytes of the next message, for a caller that loads them before it closes `reader`."""
-    end = getattr(reader, END, None)
-    if end is not None:
-        end.accounted_for = True
-    return reader.recv_bytes()
 
 
 def send_handle(stock: Callable[..., None]) -> Callable[..., None]:
@@ -169,10 +151,10 @@ def close(stock: Callable[[Any], None]) -> Callable[[Any], None]:
 
 
 def reduce_connection(conn: Any) -> Reduced:
-    reduced = _stock_reduce(conn)
+    reduced = _stock_reduce(conn)  # type: ignore[misc]
     message = _message.current()
-    end, route = getattr(conn, END, None), getattr(conn, _ROUTE, None)
-    if message.dry or (end is None and (route is None or route.channel is None)):
+    end, route = getattr(conn, END, None), getattr(conn, ROUTE, None) or Route()
+    if message.dry or (end, route.channel, route.cargo) == (None, None, None):
         return reduced
     ticket = None
     if end is not None:
@@ -180,23 +162,23 @@ def reduce_connection(conn: Any) -> Reduced:
             ticket = message.issue(end.hold)
         except TorchShareError:
             end.hold.keep_unread()
-    # Plain state, which a receiver without torchshare takes as an attribute and ignores.
-    return (*reduced, {_ARRIVING: (ticket, route and route.channel)})
+    # This is plain state, which a receiver without torchshare takes as an attribute and ignores.
+    return (*reduced, {_ARRIVING: (ticket, route.channel, route.cargo)})
 
 
 def get_state(_: object) -> Callable[[Any], Any]:
     """For pickle and copy, which take the descriptor's number and nothing else."""
-    return lambda self: {name: value for name, value in vars(self).items() if name not in (END, _ROUTE)}
+    return lambda self: {name: value for name, value in vars(self).items() if name not in (END, ROUTE)}
 
 
 def set_state(_: object) -> Callable[[Any, Any], None]:
     def __setstate__(self: Any, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
-        ticket, channel = self.__dict__.pop(_ARRIVING, (None, None))
-        if channel is not None:
-            setattr(self, _ROUTE, Route(channel))
+        ticket, channel, cargo = self.__dict__.pop(_ARRIVING, (None, None, None))
+        if channel is not None or cargo is not None:
+            setattr(self, ROUTE, Route(channel, cargo=cargo))
         if ticket is not None:
-            with contextlib.suppress(TorchShareError):  # the connection works without it
+            with contextlib.suppress(TorchShareError):  # The connection works without it.
                 setattr(self, END, End(family.redeem(ticket), self._handle))
 
     return __setstate__

@@ -1,61 +1,119 @@
-"""Queue and JoinableQueue, whose feeder thread pickles what `put` has accepted."""
+"""`put` and `get` of multiprocessing's queues.
 
+As on stock Python, `Queue.put` runs none of the program's pickling code, and never waits for the pipe. But
+handing the GIL to the feeder and back costs more than all the rest of a small send. So `put` encodes a
+message itself where nobody can tell, and writes it if the feeder is idle and the pipe has room.
+"""
+
+import copyreg
+import pickle
+import select
 import threading
+import types
 from collections.abc import Callable
+from multiprocessing import queues
 from multiprocessing.queues import JoinableQueue, Queue
-from queue import Full
+from queue import Empty, Full
 from typing import Any, NoReturn
 
 from .. import _diagnose
-from .._message import Message, thread
-from .._reducers import Reduced
+from .._extension import native
+from .._message import Message, Route
+from .._reducers import Reducer
+from .._reducers.table import Table, registered
+from .._system import interrupts
 from ..errors import TorchShareError
-from . import connections, express, loader, pickling
-from .scan import BUDGET, Found, actions, prepare, scan
+from . import connections, envelope, routes, sending
+from .feeder import REPORTS_BY_PRINTING
+from .scan import BUDGET, Found, actions, pickles_by_default, prepare, scan
 
-_STOCK_ON_ERROR = Queue._on_queue_feeder_error  # type: ignore[attr-defined]
+Method = Callable[..., Any]
+
+# A backlog holds references to its objects, as on stock Python. A pickle of each could be far larger.
+_MOST_ENCODED_AHEAD = 16
+
+_module: Any = queues
 _stock_task_done = JoinableQueue.task_done
 
 
-def put(stock: Callable[..., None]) -> Callable[..., None]:
+def put(stock: Method) -> Method:
+    counts_tasks = stock.__qualname__.startswith("JoinableQueue")
+
     def put(self: Any, obj: Any, block: bool = True, timeout: float | None = None) -> None:
-        found = scan(obj, actions, BUDGET)
         # A queue with a way of its own to fail, such as an executor's or loky's, is left to it.
-        if found is None or self._on_queue_feeder_error is not _STOCK_ON_ERROR or self._closed:
-            stock(self, obj, block, timeout)
-        elif found[2] and express.serves(self):
-            _put_simple(self, obj, found, block, timeout)
-        else:
-            stock(self, _prepared(self, obj, found), block, timeout)
+        if self._closed or self._on_queue_feeder_error is not REPORTS_BY_PRINTING:
+            return stock(self, obj, block, timeout)
+        if native is None or type(self) not in (Queue, JoinableQueue):
+            found = scan(obj, actions, BUDGET)
+            ready = not self.full() or (block and timeout is None)
+            return stock(self, _prepared(self, obj, found) if ready else obj, block, timeout)
+        reservation = native.new_reservation(self, self._unfinished_tasks if counts_tasks else None)
+        try:
+            if not reservation.take(block, timeout):
+                raise Full
+            _, _, is_small = found = scan(obj, actions, BUDGET)
+            message = _encode_unnoticed(self, obj) if is_small else None
+            if message is None or not reservation.write(message.data, message.pins):
+                item = message or _prepared(self, obj, found)
+                if self._thread is None:
+                    _start_feeder(self)
+                reservation.hand_over(item)
+        finally:
+            reservation.cancel()
+        return None
 
     return put
 
 
-def _put_simple(queue: Any, obj: Any, found: Found, block: bool, timeout: float | None) -> None:
-    # The place in the queue comes first: while this waits for one, the feeder catches up.
-    if not queue._sem.acquire(False):
-        _prepared(queue, obj, found)  # the copy uses the wait, and a refusal does not wait
-        if not queue._sem.acquire(block, timeout):
-            raise Full
-    rest = express.write(queue, obj)
-    if rest is None:
-        return
-    try:
-        obj = _prepared(queue, obj, found) if rest is obj else rest
-    except BaseException:
-        queue._sem.release()
-        raise
+def _start_feeder(queue: Any) -> None:
     with queue._notempty:
         if queue._thread is None:
             queue._start_thread()
-        queue._buffer.append(obj)
-        queue._notempty.notify()
+
+
+def _not_plain(*_: object) -> NoReturn:
+    raise pickle.PicklingError
+
+
+class _PlainOnly(Table):
+    """A table for a pickler that stops before it would run any code of the program."""
+
+    def __missing__(self, cls: type) -> Reducer:
+        if cls in registered or cls in copyreg.dispatch_table or not pickles_by_default(cls):
+            _not_plain()
+        return self.default
+
+
+_PLAIN_MAKERS = *sending.MAKERS[:2], _not_plain
+
+
+def _encode_unnoticed(queue: Any, obj: object) -> Message | None:
+    """The message for `obj`, or None if the feeder has to encode it. It then meets any error again."""
+    writer, pickler = queue._writer, _module._ForkingPickler
+    if not (
+        sending.is_ours(pickler) and routes.is_standard(writer) and queue._send_bytes == writer.send_bytes
+    ):
+        return None
+    if len(queue._buffer) >= _MOST_ENCODED_AHEAD or hasattr(pickler, "reducer_override"):
+        return None
+    route: Route = routes.of_queue(writer, "items")
+    try:
+        message = sending.run_new(sending.new_message(route, _PlainOnly(), _PLAIN_MAKERS), obj)
+    except (pickle.PicklingError, AttributeError, RecursionError, TorchShareError) as error:
+        if error.args:  # The error of _not_plain has none, and is too common for this check.
+            interrupts.reraise(error)
+        return None
+    if route.cargo != "items":
+        message.data = envelope.seal(route, obj, message.data)
+    return message
 
 
 def _prepared(queue: Any, obj: Any, found: Found) -> Any:
     """What the feeder is to pickle, with its storages moved."""
+    if not (found[0] or found[1]):
+        return obj
     waits = bool(queue._buffer)
-    if loader.carries_batches(queue._writer):
+    if routes.of(queue._writer).cargo == "batches":  # A DataLoader's worker must not raise.
         return obj[0], prepare(found, obj[1], refuse=False, waits=waits)
     try:
         return prepare(found, obj, refuse=True, waits=waits)
@@ -64,35 +122,42 @@ def _prepared(queue: Any, obj: Any, found: Found) -> Any:
         raise
 
 
-def feed(stock: Any) -> Any:
-    def _feed(buffer: Any, notempty: Any, send_bytes: Any, *rest: Any) -> None:
-        writer = getattr(send_bytes, "__self__", None)
-        if hasattr(writer, "fileno"):
-            recover = _deliver_refusal if _STOCK_ON_ERROR in rest else None
-            if loader.carries_batches(writer):
-                recover = loader.deliver_failure
-            thread.route = connections.route_of(writer)._replace(recover=recover)
-        stock.__func__(buffer, notempty, lambda data: pickling.write_or_cancel(send_bytes, data), *rest)
+def get(stock: Method) -> Method:
+    def get(self: Any, block: bool = True, timeout: float | None = None) -> Any:
+        reader = self._reader
+        _end = connections.about_to_load(reader)
+        # Gevent and eventlet replace select.poll, so that other greenlets run during the wait.
+        waits_as_usual = type(getattr(select, "poll", None)) is types.BuiltinFunctionType
+        if (
+            self._closed
+            or not (waits_as_usual and routes.is_standard(reader))
+            or self._recv_bytes != reader.recv_bytes
+        ):
+            return stock(self, block, timeout)
+        data = native.read_message(reader, self._rlock, self._sem, timeout if block else 0)
+        if data is None:
+            raise Empty
+        return _module._ForkingPickler.loads(data)
 
-    return staticmethod(_feed)
-
-
-def _deliver_refusal(error: Exception, item: Any) -> object:
-    return _Refusal(error) if isinstance(error, TorchShareError) else None
-
-
-class _Refusal:
-    """A message that raises from `get()`."""
-
-    def __init__(self, error: Exception) -> None:
-        self.error = error
-
-    def __reduce__(self) -> Reduced:
-        return raise_refusal, (self.error,)
+    return get
 
 
-def raise_refusal(error: Exception) -> NoReturn:
-    raise error
+def simple_put(_: Method) -> Method:
+    def put(self: Any, obj: object) -> None:
+        route = routes.of_queue(self._writer, "objects")
+        sending.send(self._writer, obj, route, _module._ForkingPickler, self._wlock)
+
+    return put
+
+
+def simple_get(stock: Method) -> Method:
+    def get(self: Any) -> Any:
+        _end = connections.about_to_load(self._reader)
+        if not routes.is_standard(self._reader):
+            return stock(self)
+        return _module._ForkingPickler.loads(native.read_message(self._reader, self._rlock, None, None))
+
+    return get
 
 
 # A get() that raises has used up an item, and join() would wait for it for ever. So get() marks it done
@@ -100,12 +165,13 @@ def raise_refusal(error: Exception) -> NoReturn:
 _forgiven = threading.local()
 
 
-def joinable_get(_: object) -> Callable[..., Any]:
+def joinable_get(_: object) -> Method:
     def get(self: Any, block: bool = True, timeout: float | None = None) -> Any:
         vars(_forgiven).pop(id(self), None)  # type: ignore[call-overload]
         try:
             return Queue.get(self, block, timeout)
-        except TorchShareError:
+        except TorchShareError as error:
+            interrupts.reraise(error)
             _stock_task_done(self)
             vars(_forgiven)[id(self)] = self._unfinished_tasks  # type: ignore[index]
             raise

@@ -5,6 +5,7 @@ it starts next. The scan is bounded and runs no user code. It opens lists, tuple
 attributes of modules and other objects that pickle in the default way: all that it finds will be sent.
 """
 
+import abc
 import collections
 import copyreg
 import threading
@@ -20,18 +21,21 @@ from .._heap import family
 from .._reducers import live, module, storage, tensor
 from .._reducers.local import Local
 from .._reducers.table import registered
+from .._system import interrupts
 from ..errors import TorchShareError
 
 SKIP, REPORT, OPEN_ITEMS, OPEN_ATTRIBUTES = range(4)
 BUDGET = 1 << 17  # objects looked at
 
-# What is within lists, tuples and dicts alone; what is behind attributes; and whether the message is
-# simple: small, and but for what was found, made of built-in containers, numbers and strings.
+# What is within lists, tuples and dicts alone; what is behind attributes; and whether the message is small.
+# Its size is known only if the scan has skipped no object in it.
 Found = tuple[Sequence[Any], Sequence[Any], bool]
 
 _PICKLING = ("__reduce_ex__", "__reduce__", "__getstate__", "__getnewargs__", "__getnewargs_ex__")
 # These pickle all of their items or attributes.
 _TRANSPARENT = (object, tuple, list, dict, collections.OrderedDict, collections.defaultdict, Module, RNNBase)
+_DEFAULT_PICKLING = object.__reduce_ex__, object.__reduce__, object.__getstate__
+_PLAIN_LOOKUPS = object.__getattribute__, tuple.__getattribute__
 _HEAP_TYPE = 1 << 9
 _MAX_CLASSES = 1024
 
@@ -63,8 +67,21 @@ def _pickles_its_own_way(cls: type) -> bool:
     return bool(methods - {"__getnewargs__"} if "_fields" in vars(cls) else methods)
 
 
-def scan_in_python(root: object, actions: Mapping[type, int], budget: int) -> Found | None:
-    """The twin of csrc/python/scan.cpp. Without the extension there is no use for a simple message."""
+def pickles_by_default(cls: Any) -> bool:
+    """Whether pickling an instance, and the name of its class, runs no code of the program."""
+    if cls is collections.OrderedDict:
+        return True
+    ordinary = cls.__getattribute__ in _PLAIN_LOOKUPS and not hasattr(cls, "__getattr__")
+    return (
+        ordinary
+        and type(cls) in (type, abc.ABCMeta)
+        and (cls.__reduce_ex__, cls.__reduce__, cls.__getstate__) == _DEFAULT_PICKLING
+        and (actions[cls] == OPEN_ATTRIBUTES or (actions[cls] == OPEN_ITEMS and issubclass(cls, tuple)))
+    )
+
+
+def scan_in_python(root: object, actions: Mapping[type, int], budget: int) -> Found:
+    """The twin of csrc/python/scan.cpp. Without the extension nobody asks whether a message is small."""
     found: tuple[list[Any], list[Any]] = [], []
     opened: list[tuple[Any, bool]] = [((root,), False)]
     seen: dict[int, object] = {}
@@ -81,7 +98,7 @@ def scan_in_python(root: object, actions: Mapping[type, int], budget: int) -> Fo
                 behind = action == OPEN_ATTRIBUTES
                 content = object.__getattribute__(item, "__dict__") if behind else item
                 opened.append((_items(content, budget), indirect or behind))
-    return (*found, False) if any(found) else None
+    return (*found, False)
 
 
 def _items(container: Any, most: int) -> Sequence[Any]:
@@ -102,21 +119,26 @@ def prepare(found: Found, carrier: Any, *, refuse: bool, waits: bool) -> Any:
     left for the pickling to meet again. A message that `waits` behind others is moved only into the heap:
     torch's transport would spend a descriptor on each storage of the whole backlog.
     """
-    move = not waits or family.home() is not None
+    heap = family.home()
+    move = not waits or heap is not None
     thread_locals = []
     for group, may_raise in (found[0], refuse), (found[1], False):
         for item in group:
             try:
                 if isinstance(item, Tensor):
-                    if registered.get(type(item), tensor.reduce_tensor) is tensor.reduce_tensor:
+                    ours = registered.get(type(item), tensor.reduce_tensor) is tensor.reduce_tensor
+                    if ours and (heap is None or not native.share_if_plain(heap, item)):
                         tensor.share_ahead(item, may_raise, move)
                 elif isinstance(item, threading.local):
                     thread_locals.append(item)
-                elif move and item.device.type == "cpu":
+                elif (
+                    move
+                    and item.device.type == "cpu"
+                    and registered.get(UntypedStorage) is storage.reduce_storage
+                ):
                     storage.share(item)
-            except TorchShareError:
-                if may_raise:
+            except RuntimeError as error:  # Any other than ours is a failure of torch's transport.
+                interrupts.reraise(error)
+                if may_raise and isinstance(error, TorchShareError):
                     raise
-            except RuntimeError:  # torch's transport has failed
-                continue
     return live.WithThreadValues(carrier, thread_locals) if thread_locals else carrier

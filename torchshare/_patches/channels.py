@@ -2,7 +2,7 @@
 
 from multiprocessing.connection import Connection
 
-from .._channels import connections, loader, pickling, pools, queues, startup
+from .._channels import connections, feeder, pickling, pools, queues, startup
 from .._reducers import kinds
 from . import reducers
 from .installation import Feature, Patch
@@ -21,7 +21,6 @@ FEATURES = [
             *reducers.registering(kinds.EXACT),
             Patch(_REDUCTION, "ForkingPickler.__init__", pickling.init),
             Patch(_REDUCTION, "ForkingPickler.dump", pickling.dump),
-            Patch(_REDUCTION, "ForkingPickler.dumps", pickling.dumps),
             Patch(_REDUCTION, "DupFd", pickling.dup_fd),
         ],
     ),
@@ -38,8 +37,8 @@ FEATURES = [
         [
             reducers.for_class(Connection, connections.reduce_connection),
             Patch(_CONNECTION, "Pipe", connections.pipe),
-            Patch(_CONNECTION, "Connection.send", connections.sending()),
-            Patch(_CONNECTION, "Connection.recv", connections.receiving()),
+            Patch(_CONNECTION, "Connection.send", connections.send),
+            Patch(_CONNECTION, "Connection.recv", connections.recv),
             Patch(_CONNECTION, "Connection.recv_bytes", connections.receiving_bytes),
             Patch(_CONNECTION, "Connection.recv_bytes_into", connections.receiving_bytes),
             Patch(_CONNECTION, "Connection.close", connections.close),
@@ -52,8 +51,8 @@ FEATURES = [
     Feature(
         "torch's queues",
         [
-            Patch(_TORCH_QUEUE, "ConnectionWrapper.send", connections.sending("conn")),
-            Patch(_TORCH_QUEUE, "ConnectionWrapper.recv", connections.receiving("conn")),
+            Patch(_TORCH_QUEUE, "ConnectionWrapper.send", connections.send_by),
+            Patch(_TORCH_QUEUE, "ConnectionWrapper.recv", connections.recv_by),
         ],
         requires=["connections"],
         when=_TORCH_QUEUE,
@@ -62,13 +61,13 @@ FEATURES = [
         "queues",
         [
             Patch(_QUEUES, "Queue.put", queues.put),
-            Patch(_QUEUES, "Queue.get", connections.receiving("_reader")),
-            Patch(_QUEUES, "Queue._feed", queues.feed),
+            Patch(_QUEUES, "Queue.get", queues.get),
+            Patch(_QUEUES, "Queue._feed", feeder.feed),
             Patch(_QUEUES, "JoinableQueue.put", queues.put),
             Patch(_QUEUES, "JoinableQueue.get", queues.joinable_get),
             Patch(_QUEUES, "JoinableQueue.task_done", queues.task_done),
-            Patch(_QUEUES, "SimpleQueue.put", connections.sending("_writer")),
-            Patch(_QUEUES, "SimpleQueue.get", connections.receiving("_reader")),
+            Patch(_QUEUES, "SimpleQueue.put", queues.simple_put),
+            Patch(_QUEUES, "SimpleQueue.get", queues.simple_get),
         ],
         requires=["connections"],
     ),
@@ -80,7 +79,6 @@ FEATURES = [
             Patch(_POOL, "Pool.imap", pools.mapping),
             Patch(_POOL, "Pool.imap_unordered", pools.mapping),
             Patch(_POOL, "Pool._setup_queues", pools.set_up_queues),
-            Patch(_POOL, "MaybeEncodingError.__new__", pools.encoding_error),
         ],
         requires=["queues"],
         when=_POOL,
@@ -93,7 +91,7 @@ FEATURES = [
     ),
     Feature(
         "loader errors",
-        [Patch("torch.utils.data._utils.worker", "_worker_loop", loader.worker_loop)],
+        [Patch("torch.utils.data._utils.worker", "_worker_loop", pools.worker_loop)],
         requires=["queues"],
     ),
 ]

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import UntypedStorage
 
-from .._heap import storages
+from .._heap import kept, storages
 from .._reducers import storage as reducer
 from ..errors import TorchShareError
 from . import reducers
@@ -24,6 +24,7 @@ def share_memory(stock: Method) -> Method:
         if args or kwargs or reducers.storages_go_elsewhere():
             return stock(self, *args, **kwargs)
         reducer.share(self)
+        kept.review_if_due()
         return self
 
     return share_memory_

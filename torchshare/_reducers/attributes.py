@@ -10,7 +10,7 @@ from torch.nn import Parameter
 
 from .. import _message
 from .._message import Message
-from . import ATOMS, devices, hooks, plain, rehearsal
+from . import ATOMS, devices, hooks, plain
 
 REMEDY = "Delete it before sending, make it picklable, or wrap it in torchshare.Local(factory)."
 
@@ -69,6 +69,8 @@ def _groups(tensor: Tensor) -> tuple[dict[str, Any], dict[str, Any]]:
 def _can_go(tensor: Tensor, name: str, value: object, message: Message) -> bool:
     if type(value) in ATOMS:
         return True
+    from . import rehearsal  # It runs all reducers, and this module is part of one.
+
     with devices.trying_exports():
         error = rehearsal.failure_of(value, message)
     if error is not None:

@@ -10,8 +10,8 @@ from torch.nn import Module, Parameter
 from torch.nn.parameter import UninitializedTensorMixin  # type: ignore[attr-defined]
 from torch.utils.hooks import RemovableHandle
 
+from .._compat import probes
 from . import Reducer, arrays, hooks, live, local, module, quantized, storage, tensor, uninitialized
-from .table import Table
 
 # These are registered with ForkingPickler, in the place of torch's own.
 EXACT: dict[type, Reducer] = {
@@ -32,6 +32,8 @@ _BASES: dict[type, Reducer] = {
     threading.local: live.reduce_thread_local,
     io.TextIOWrapper: live.reduce_stream,
 }
+if not probes.works("modules"):
+    del _BASES[Module]
 _ANY_BASE = tuple(_BASES)
 
 
@@ -41,6 +43,3 @@ def inherited(cls: type) -> Reducer | None:
     if cls is type(sys.stdout) or cls is type(sys.stderr):  # a notebook's, or a test runner's
         return live.reduce_stream
     return None
-
-
-Table.inherited = inherited

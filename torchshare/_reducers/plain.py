@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
-from torch.nn.modules.module import _WrappedHook
 
+from .._compat import probes
 from . import ATOMS
 
+_WrappedHook = probes.find("torch.nn.modules.module", "_WrappedHook")
 _DEPTH = 6
 _LEAVES = ATOMS | {torch.dtype, torch.device, torch.Size, Tensor, Parameter}
 
@@ -20,7 +21,8 @@ _LEAVES = ATOMS | {torch.dtype, torch.device, torch.Size, Tensor, Parameter}
 def is_plain(value: Any, modules: Container[int] = (), depth: int = _DEPTH) -> bool:
     """`modules` has the ids of the modules that are in the message already."""
     if type(value) in _LEAVES:
-        return not isinstance(value, Tensor) or value.is_leaf
+        # A receiver may be unable to open another device's memory.
+        return not isinstance(value, Tensor) or (value.is_leaf and (value.is_cpu or value.is_meta))
     if isinstance(value, Module):
         return id(value) in modules
     parts = _parts(value) if depth else None

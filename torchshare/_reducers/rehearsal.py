@@ -5,6 +5,7 @@ from typing import Any
 
 from .. import _message
 from .._message import Message
+from .._system import interrupts
 from .table import Table
 
 
@@ -32,5 +33,6 @@ def attempt(obj: object, pickler: pickle.Pickler, dry: Message) -> Exception | N
         with _message.during(dry):
             pickler.dump(obj)
     except Exception as error:
+        interrupts.reraise(error)
         return error.with_traceback(None)
     return None

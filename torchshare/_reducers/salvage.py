@@ -10,6 +10,8 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
+from .._compat import probes
+from .._system import interrupts
 from . import ATOMS
 
 _TO_MARK = None
@@ -36,7 +38,7 @@ _FILLERS = {
 }
 
 # The Python unpickler, because its opcodes can be replaced.
-_Unpickler: Any = pickle._Unpickler
+_Unpickler: Any = probes.find("pickle", "_Unpickler", pickle.Unpickler)
 
 
 def _guarded(opcode: bytes) -> Callable[["Loader"], None]:
@@ -54,6 +56,7 @@ def _guarded(opcode: bytes) -> Callable[["Loader"], None]:
                 stock(self)
                 return self.link(self.operands, self.stack[-1])
         except Exception as failure:
+            interrupts.reraise(failure)
             error = failure.with_traceback(None)
         if count is _TO_MARK and len(self.metastack) == marks:
             self.pop_mark()

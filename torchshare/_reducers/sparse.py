@@ -3,42 +3,29 @@
 import torch
 from torch import Tensor
 
-from .._layouts import COMPRESSED, buffers
+from .._compat.tensors import SPARSE_LAYOUTS
+from .._layouts import buffers
 from .._message import Message
 from . import Reduced
 from .dense import View, describe, make_dense
 
-_COMPRESSED = {str(layout): layout for layout in COMPRESSED}
-_NAMES = {layout: name for name, layout in _COMPRESSED.items()}
+_LAYOUTS = {name: layout for layout, (name, *_) in SPARSE_LAYOUTS.items()}
 
 
 def reduce_sparse(tensor: Tensor, message: Message) -> Reduced:
-    views = [describe(buffer, message) for buffer in buffers(tensor)]
-    if tensor.is_sparse:
-        return make_coo, (*views, tuple(tensor.shape), tensor.is_coalesced())
-    return make_compressed, (*views, tuple(tensor.shape), _NAMES[tensor.layout])
+    views = tuple(describe(buffer, message) for buffer in buffers(tensor))
+    coalesced = tensor.is_sparse and tensor.is_coalesced()
+    return make_sparse, (SPARSE_LAYOUTS[tensor.layout][0], views, tuple(tensor.shape), coalesced)
 
 
-# What arrives is what was sent, so neither function checks the indices again.
-
-
-def make_coo(indices: View, values: View, size: tuple[int, ...], coalesced: bool) -> Tensor:
-    data = make_dense(*values)
-    return torch.sparse_coo_tensor(
-        make_dense(*indices), data, size, device=data.device, is_coalesced=coalesced, check_invariants=False
-    )
-
-
-def make_compressed(
-    compressed: View, plain: View, values: View, size: tuple[int, ...], layout: str
-) -> Tensor:
-    data = make_dense(*values)
+def make_sparse(layout: str, views: tuple[View, ...], size: tuple[int, ...], coalesced: bool) -> Tensor:
+    """What arrives is what was sent, so this does not check the indices again."""
+    first, second = make_dense(*views[0]), make_dense(*views[1])
+    if layout == "sparse_coo":
+        return torch.sparse_coo_tensor(
+            first, second, size, device=first.device, is_coalesced=coalesced, check_invariants=False
+        )
+    values = make_dense(*views[2])
     return torch.sparse_compressed_tensor(
-        make_dense(*compressed),
-        make_dense(*plain),
-        data,
-        size,
-        layout=_COMPRESSED[layout],
-        device=data.device,
-        check_invariants=False,
+        first, second, values, size, layout=_LAYOUTS[layout], device=first.device, check_invariants=False
     )

@@ -7,13 +7,12 @@ the copy of all registered reducers that ForkingPickler makes for each message.
 
 import copyreg
 import pickle
-from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from operator import methodcaller
 
-from . import Reducer
+from . import Reducer, kinds
 
-registered: dict[type, Reducer] = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
+registered: dict[type, Reducer] = getattr(ForkingPickler, "_extra_reducers", {})
 
 _DEFAULTS = [methodcaller("__reduce_ex__", protocol) for protocol in range(pickle.HIGHEST_PROTOCOL + 1)]
 
@@ -21,16 +20,18 @@ _DEFAULTS = [methodcaller("__reduce_ex__", protocol) for protocol in range(pickl
 class Table(dict[type, Reducer]):
     protocol = pickle.DEFAULT_PROTOCOL
     by_value = False  # its pickler sends classes and functions that have no name
-    # Finds torchshare's reducer for a class that is not registered. The reducers themselves make tables,
-    # so _reducers/kinds.py, which knows them all, puts it here.
-    inherited: Callable[[type], Reducer | None]
+
+    @property
+    def default(self) -> Reducer:
+        """Reduces an object as pickle would without a table."""
+        return _DEFAULTS[self.protocol]
 
     def __missing__(self, cls: type) -> Reducer:
-        reducer = registered.get(cls) or copyreg.dispatch_table.get(cls) or Table.inherited(cls)
+        reducer = registered.get(cls) or copyreg.dispatch_table.get(cls) or kinds.inherited(cls)
         if reducer is None:
             if issubclass(cls, type):  # pickle sends a class by its name
                 raise KeyError(cls)
-            reducer = _DEFAULTS[self.protocol]
+            reducer = self.default
         self[cls] = reducer
         return reducer
 

@@ -4,12 +4,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DisableTorchFunctionSubclass, _dispatch_keys
 from torch.autograd import forward_ad
 from torch.nn.parameter import Parameter
 
 from .. import _message, _sparse_step
-from .._heap import storages
+from .._compat.torch_names import DisableTorchFunctionSubclass
 from .._layouts import SPARSE, buffers
 from .._message import Message
 from ..errors import TorchShareError
@@ -20,38 +19,9 @@ from .dense import describe, make_dense
 _STOCK_REDUCE_EX = (Tensor.__reduce_ex__, Parameter.__reduce_ex__, torch.nn.UninitializedBuffer.__reduce_ex__)
 
 
-def _keys_of_plain_tensors() -> frozenset[int]:
-    keys = []
-    for inference in (False, True):
-        with torch.inference_mode(inference):
-            keys.append(_dispatch_keys(torch.frombuffer(bytearray(1), dtype=torch.uint8)).raw_repr())
-    return frozenset(keys)
-
-
-# One comparison rules out every special kind at once, also those that torch adds later.
-_PLAIN = _keys_of_plain_tensors()
-
-
-def reduce_plain(message: Message, tensor: Tensor) -> Reduced | None:
-    """Reduce an exact CPU Tensor that is nothing but its data, dense or sparse. Returns None otherwise."""
-    if (
-        tensor.requires_grad
-        or tensor.__dict__
-        or tensor._backward_hooks
-        or tensor._post_accumulate_grad_hooks
-        or forward_ad._current_level >= 0
-    ):
-        return None
-    if tensor.layout in SPARSE:
-        is_plain = tensor.is_cpu and not tensor.is_conj() and not tensor.is_neg()
-        return sparse.reduce_sparse(tensor, message) if is_plain else None
-    return (make_dense, describe(tensor, message)) if _dispatch_keys(tensor).raw_repr() in _PLAIN else None
-
-
 def reduce_tensor(tensor: Tensor) -> Any:
+    """Serves any tensor. On a channel, the extension reduces those that are nothing but data on the CPU."""
     message = _message.current()
-    if type(tensor) is Tensor and (reduced := reduce_plain(message, tensor)):
-        return reduced
     with DisableTorchFunctionSubclass():
         detached = id(tensor) in message.detached
         if not detached:
@@ -159,11 +129,6 @@ def watch_if_trained(tensor: Tensor) -> None:
 
 def share_ahead(tensor: Tensor, refuse: bool, move: bool) -> None:
     """With `move`, move now what pickling the tensor would. With `refuse`, a non-leaf tensor raises."""
-    if type(tensor) is Tensor and not tensor.requires_grad and _dispatch_keys(tensor).raw_repr() in _PLAIN:
-        storage = tensor.untyped_storage()
-        if move and storages.share(storage, tensor) is None:
-            _storage.share(storage)
-        return
     with DisableTorchFunctionSubclass():
         if refuse:
             refuse_non_leaf(tensor)

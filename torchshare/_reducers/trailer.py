@@ -14,17 +14,21 @@ from .hooks import ARRIVED, REMEDY, Slot, reduce_table
 def _trailer(message: Message, known: dict[int, Any]) -> "Trailer":
     """Pickle the message's pending hooks. `known` has the objects that the message holds already, by id."""
     from .code import ValuePickler
+    from .rehearsal import Sink
 
     buffer = io.BytesIO()
     pickler = ValuePickler(buffer, pickle.DEFAULT_PROTOCOL, known)
     outer_table, message.table = message.table, pickler.dispatch_table
     message.table[OrderedDict] = reduce_table
-    pieces = []
+    pieces, trial = [], None
     try:
         for noted, key, hook, slot in message.hooks.pending:  # grows if a hook holds a tensor with hooks
             what = noted.describe(key, hook)
-            error = None if noted.required else pickler.failure_of(hook)
+            # The trial's memo makes hooks that share an object cost one pickling of it. A failure spoils it.
+            trial = trial or ValuePickler(Sink(), pickle.DEFAULT_PROTOCOL, known)
+            error = None if noted.required else trial.rehearse(hook)
             if error is not None:
+                trial = None
                 _message.leave_out(what, error, REMEDY)
             pickler.dump((noted.table, key, slot))
             pickler.dump(hook if error is None else None)

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DisableTorchFunctionSubclass
 
 from .. import _message
+from .._compat.torch_names import DisableTorchFunctionSubclass
 from . import attributes, hooks
 from .tensor import reduces_itself, set_state
 

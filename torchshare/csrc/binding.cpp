@@ -1,7 +1,12 @@
 // The binding of the heap as one translation unit, like core.cpp.
 #include "python/heap.cpp"
 #include "python/hold.cpp"
+#include "python/kept.cpp"
 #include "python/module.cpp"
+#include "python/pins.cpp"
 #include "python/pipe.cpp"
+#include "python/reservation.cpp"
 #include "python/scan.cpp"
+#include "python/storages.cpp"
 #include "python/swap.cpp"
+#include "python/torch.cpp"

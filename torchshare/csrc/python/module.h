@@ -19,8 +19,12 @@ namespace torchshare::python {
 int add_cuda(PyObject* module);
 int add_heap(PyObject* module);
 int add_hold(PyObject* module);
+int add_kept(PyObject* module);
+int add_pins(PyObject* module);
 int add_pipe(PyObject* module);
+int add_reservation(PyObject* module);
 int add_scan(PyObject* module);
+int add_storages(PyObject* module);
 int add_swap(PyObject* module);
 
 template <class Function>

@@ -27,7 +27,7 @@ class Scan {
     } catch (const std::bad_alloc&) {
       ok = PyErr_NoMemory();
     }
-    PyObject* result = !ok ? nullptr : found_[0] || found_[1] ? findings() : Py_NewRef(Py_None);
+    PyObject* result = ok ? findings() : nullptr;
     for (const Entry& entry : opened_) Py_DECREF(entry.object);
     for (PyObject* list : found_) Py_XDECREF(list);
     return result;
@@ -40,13 +40,9 @@ class Scan {
   };
 
   PyObject* findings() const {
-    const bool simple = builtin_ && budget_ > 0 && bytes_ + (whole_budget_ - budget_) * kBytesPerObject <= kSmallBytes;
-    PyObject* empty = PyTuple_New(0);
-    if (!empty) return nullptr;
-    PyObject* result =
-        PyTuple_Pack(3, found_[0] ? found_[0] : empty, found_[1] ? found_[1] : empty, simple ? Py_True : Py_False);
-    Py_XDECREF(empty);
-    return result;
+    const bool small = whole_ && budget_ > 0 && bytes_ + (whole_budget_ - budget_) * kBytesPerObject <= kSmallBytes;
+    static PyObject* const empty = PyTuple_New(0);
+    return PyTuple_Pack(3, found_[0] ? found_[0] : empty, found_[1] ? found_[1] : empty, small ? Py_True : Py_False);
   }
 
   // False with an exception set.
@@ -89,7 +85,7 @@ class Scan {
       last_type_ = type;
       Py_DECREF(action);
     }
-    if (last_action_ != kReport) builtin_ = false;
+    if (last_action_ == kSkip) whole_ = false;
     return last_action_;
   }
 
@@ -125,7 +121,7 @@ class Scan {
 
   PyObject* actions_;
   Py_ssize_t budget_, whole_budget_, bytes_ = 0;
-  bool builtin_ = true;      // all but the reported objects are of exact built-in types
+  bool whole_ = true;        // no object was skipped, so the size of the message is known
   PyObject* found_[2] = {};  // direct and indirect
   std::vector<Entry> opened_;
   std::unordered_set<PyObject*> seen_;

@@ -9,23 +9,15 @@ import pytest
 import torch
 
 from tests.support import TIMEOUT, needs_heap, settled
-from torchshare._channels import express
 
 fork = multiprocessing.get_context("fork")
 
 
-@pytest.fixture
-def outcomes(monkeypatch):
-    """For each put that tried to write its own message, whether it did."""
-    seen, write = [], express.write
-
-    def spy(*args):
-        rest = write(*args)
-        seen.append(rest is None)
-        return rest
-
-    monkeypatch.setattr(express, "write", spy)
-    return seen
+def written_by_put(queue, item):
+    """Put the item, and tell whether that left the feeder asleep."""
+    asleep = list(queue._notempty._waiters)
+    queue.put(item)
+    return bool(asleep) and list(queue._notempty._waiters) == asleep
 
 
 def idle_queue(size=0):
@@ -39,27 +31,26 @@ def idle_queue(size=0):
 
 @needs_heap
 @pytest.mark.parametrize("count", [1, 100])
-def test_plain_tensors_are_in_the_pipe_when_put_returns(outcomes, count):
+def test_plain_tensors_are_in_the_pipe_when_put_returns(count):
     queue, message = idle_queue(), {str(i): torch.eye(2).to_sparse() for i in range(count)}
-    queue.put((3, message))
-    assert outcomes == [True]
+    assert written_by_put(queue, (3, message))
     assert all(torch.equal(t.to_dense(), torch.eye(2)) for t in queue.get_nowait()[1].values())
 
 
 @pytest.mark.parametrize(
     "extra", [bytes(1 << 20), list(range(10_000)), range(3)], ids=["bytes", "list", "object"]
 )
-def test_a_large_or_unknown_message_is_left_to_the_feeder(outcomes, extra):
+def test_a_large_or_unknown_message_is_left_to_the_feeder(extra):
     queue = idle_queue()
-    queue.put((torch.ones(1), extra))
-    assert queue.get(timeout=TIMEOUT)[1] == extra and outcomes == []
+    assert not written_by_put(queue, (torch.ones(1), extra))
+    assert queue.get(timeout=TIMEOUT)[1] == extra
 
 
 @needs_heap
-def test_put_never_blocks_on_a_full_pipe_and_leaks_nothing(outcomes):
+def test_put_never_blocks_on_a_full_pipe_and_leaks_nothing():
     before, queue = settled(), idle_queue()
-    for number in range(3000):  # far more than a pipe holds, and nobody reads
-        queue.put(torch.tensor(number))
+    # That is far more than a pipe holds, and nobody reads.
+    outcomes = [written_by_put(queue, torch.tensor(number)) for number in range(3000)]
     assert set(outcomes) == {True, False}
     assert [queue.get(timeout=TIMEOUT).item() for _ in range(3000)] == list(range(3000))
     queue.close()

@@ -1,0 +1,123 @@
+"""The envelope, in which a failure reaches the process that has to raise it.
+
+A feeder thread and a pool's worker have nobody to raise an error to, and a pool or a DataLoader that cannot
+load a message would wait for it for ever. An envelope holds a label, such as the number of a task, and
+either an error or a pickle. Opening it gives the pickle's object, or else a stand-in that delivers the error
+in the way that the channel's reader expects.
+"""
+
+import functools
+import pickle
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch.utils.data import get_worker_info
+
+from .._message import Route
+from .._reducers import Reduced
+from .._system import interrupts
+from ..errors import TorchShareError
+
+
+class Envelope(NamedTuple):
+    cargo: str
+    label: tuple[Any, ...]
+    content: object
+
+    def __reduce__(self) -> Reduced:
+        return open_envelope, tuple(self)
+
+
+def for_failure(route: Route, obj: Any, error: Exception) -> Envelope | None:
+    """What to send in the place of `obj`, which cannot be pickled. None if the sender is to raise."""
+    cargo = CARGOES.get(route.cargo or "")
+    failure = cargo and cargo.pack(error, obj)
+    if cargo is None or failure is None:
+        return None
+    return Envelope(route.cargo or "", tuple(obj[: cargo.labels]) if cargo.labels else (), failure)
+
+
+def seal(route: Route, obj: Any, data: bytes) -> bytes:
+    """Put a pickle into an envelope, if its reader needs the label and torchshare may fail to load it."""
+    count = CARGOES[route.cargo or ""].labels
+    if count and b"torchshare" in data and type(obj) is tuple:
+        return pickle.dumps(Envelope(route.cargo or "", obj[:count], data))
+    return data
+
+
+def open_envelope(cargo: str, label: tuple[Any, ...], content: Any) -> object:
+    if type(content) is not bytes:
+        return (*label, *CARGOES[cargo].stand_in(content))
+    try:
+        return pickle.loads(content)
+    except TorchShareError as error:
+        interrupts.reraise(error)
+        return (*label, *CARGOES[cargo].stand_in(error))
+
+
+def raise_error(error: Exception) -> NoReturn:
+    raise error
+
+
+def _if_refusal(error: Exception, _: object) -> Exception | None:
+    return error if isinstance(error, TorchShareError) else None
+
+
+def _refused_result(error: Exception, result: Any) -> Exception | None:
+    """Pool reports a result that cannot be sent as MaybeEncodingError. A refusal is both kinds of error."""
+    return _refused_result_class()(error, result[2][1]) if isinstance(error, TorchShareError) else None
+
+
+@functools.cache
+def _refused_result_class() -> Any:
+    from multiprocessing.pool import MaybeEncodingError  # type: ignore[attr-defined]
+
+    class RefusedResult(MaybeEncodingError, TorchShareError):
+        def __reduce__(self) -> Reduced:
+            return make_refused_result, (self.exc, self.value)
+
+    RefusedResult.__qualname__ = RefusedResult.__name__
+    return RefusedResult
+
+
+def make_refused_result(cause: str, value: str) -> Exception:
+    error = _refused_result_class()(None, None)
+    error.args = error.exc, error.value = cause, value
+    return error
+
+
+def _failed_batch(error: Exception, item: Any) -> object:
+    info = get_worker_info()
+    failure = _wrapped(error, f"in DataLoader worker process {info.id if info else 0}, while sending a batch")
+    if isinstance(item[1], type(failure)):  # It is the data set's own error, whose class cannot be pickled.
+        failure.exc_type, failure.exc_msg = RuntimeError, item[1].exc_msg
+    try:
+        pickle.dumps(failure.exc_type)
+    except Exception:
+        failure.exc_type = RuntimeError
+    return failure
+
+
+def _wrapped(error: Any, where: str = "while receiving a batch") -> Any:
+    """The form in which a DataLoader expects an error."""
+    if not isinstance(error, Exception):
+        return error
+    return torch._utils.ExceptionWrapper((type(error), error, error.__traceback__), where)
+
+
+class Cargo(NamedTuple):
+    """What a queue's pipe carries."""
+
+    labels: int  # How many leading items of a message tell its reader what it answers.
+    pack: Callable[[Exception, Any], object]  # Gives the failure to send for an object, or None to raise.
+    stand_in: Callable[[Any], tuple[Any, ...]]  # Gives the items that follow the label, for a failure.
+
+
+CARGOES = {
+    "objects": Cargo(0, lambda *_: None, raise_error),  # SimpleQueue, and a queue that reports by itself
+    "items": Cargo(0, _if_refusal, raise_error),  # Queue
+    "tasks": Cargo(2, lambda *_: None, lambda error: (raise_error, (error,), {})),
+    "results": Cargo(2, _refused_result, lambda error: ((False, error),)),
+    "batches": Cargo(1, _failed_batch, lambda failure: (_wrapped(failure),)),
+}

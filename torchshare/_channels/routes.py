@@ -1,0 +1,72 @@
+"""What is known of a connection's writing end: its route, and whether it is the standard library's own."""
+
+import os
+import socket
+import stat
+from multiprocessing.connection import Connection
+from typing import Any
+
+from .._extension import native
+from .._message import Route
+from .._system import interrupts
+
+ROUTE = "_torchshare_route"
+
+
+def _stock(name: str) -> object:
+    """A method of Connection, unless the program has replaced it already."""
+    method = getattr(Connection, name, None)
+    return method if native is not None and getattr(method, "__module__", "") == Connection.__module__ else 0
+
+
+_SEND_BYTES, _WRITE, _READ = map(_stock, ("send_bytes", "_send_bytes", "_recv_bytes"))
+
+
+def is_standard(connection: Any) -> bool:
+    """Whether the extension may write and read its descriptor, since no code of the program would."""
+    cls: Any = type(connection)
+    return cls is Connection and (cls.send_bytes, cls._send_bytes, cls._recv_bytes) == (
+        _SEND_BYTES,
+        _WRITE,
+        _READ,
+    )
+
+
+def of(writer: Any) -> Route:
+    route = getattr(writer, ROUTE, None)
+    if route is None:
+        route = Route(remote=_peer_is_remote(writer))
+        setattr(writer, ROUTE, route)
+    return route
+
+
+def of_queue(writer: Any, cargo: str) -> Route:
+    """The route of a queue's own pipe, which carries `cargo` unless something else was assigned."""
+    route = getattr(writer, ROUTE, None)
+    return route if route is not None and route.cargo is not None else assign(writer, cargo)
+
+
+def assign(writer: Any, cargo: str) -> Route:
+    route = of(writer)._replace(cargo=cargo)
+    setattr(getattr(writer, "conn", writer), ROUTE, route)  # Torch's own queue wraps its connections.
+    return route
+
+
+def _peer_is_remote(writer: Any) -> bool:
+    try:
+        descriptor = writer.fileno()
+        if not stat.S_ISSOCK(os.fstat(descriptor).st_mode):
+            return False
+        blocking = os.get_blocking(descriptor)
+        view = socket.socket(fileno=descriptor)
+        try:
+            if view.family not in (socket.AF_INET, socket.AF_INET6):
+                return False
+            own, peer = view.getsockname()[0], view.getpeername()[0]
+        finally:
+            view.detach()
+            os.set_blocking(descriptor, blocking)  # A default time-out has changed it.
+    except OSError as error:  # The send itself will say what is wrong.
+        interrupts.reraise(error)
+        return False
+    return peer != own and not peer.removeprefix("::ffff:").startswith("127.")

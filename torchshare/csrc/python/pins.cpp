@@ -1,0 +1,211 @@
+// Pins as a Python object, which is also the pickler's reducer for plain tensors.
+#include "pins.h"
+
+#include <pthread.h>
+
+namespace torchshare::python {
+namespace {
+
+uint64_t fork_count = 0;
+
+struct PinsObject {
+  PyObject_HEAD
+  Pins pins;
+  PyObject* heap;    // where storages move to, or None
+  PyObject* makers;  // make_dense, make_sparse, and the reducer for a tensor that is not plain
+};
+
+PyTypeObject* pins_type;
+
+HeapObject* as_heap(PyObject* self) { return reinterpret_cast<HeapObject*>(self); }
+
+// The block of a strided tensor, or None.
+Owned share_tensor(PyObject* heap, PyObject* tensor) {
+  return share(as_heap(heap), call(torch().untyped_storage, tensor), tensor);
+}
+
+Owned sizes_of(PyObject* tensor) {
+  const Owned shape = attribute(tensor, NAME("shape"));
+  const Py_ssize_t count = PyTuple_Size(shape);
+  check(count);
+  Owned sizes(PyTuple_New(count));
+  for (Py_ssize_t at = 0; at < count; ++at) PyTuple_SetItem(sizes, at, Py_NewRef(PyTuple_GetItem(shape, at)));
+  return sizes;
+}
+
+// The arguments of make_dense.
+Owned view_of(Pins& pins, PyObject* tensor, PyObject* block) {
+  const Owned dtype(PyObject_GetItem(torch().dtype_names, attribute(tensor, NAME("dtype"))));
+  return tuple_of(pins.pin(as_hold(block)), dtype, sizes_of(tensor), call_method(tensor, NAME("stride")),
+                  call_method(tensor, NAME("storage_offset")));
+}
+
+// A plain tensor whose data is in the heap.
+struct Shared {
+  Plain kind = Plain::No;
+  Owned layout;  // of a sparse tensor: its name, and then the methods that give its buffers
+  int count = 0;
+  Owned buffers[3], blocks[3];
+};
+
+// Moves the data of a plain tensor into the heap. The kind is No for all others, and for a plain tensor
+// with a storage that cannot have a block.
+void share_plain(PyObject* heap, PyObject* tensor, Shared& shared) {
+  const Plain kind = heap == Py_None ? Plain::No : plainness(tensor);
+  if (kind == Plain::Dense) {
+    shared.buffers[shared.count++] = Owned::borrow(tensor);
+  } else if (kind == Plain::Sparse) {
+    shared.layout = Owned(PyObject_GetItem(torch().sparse_layouts, attribute(tensor, NAME("layout"))));
+    for (Py_ssize_t at = 1; at < PyTuple_Size(shared.layout); ++at) {
+      shared.buffers[shared.count++] = call(PyTuple_GetItem(shared.layout, at), tensor);
+    }
+  }
+  for (int at = 0; at < shared.count; ++at) {
+    if ((shared.blocks[at] = share_tensor(heap, shared.buffers[at])) == Py_None) return;
+  }
+  shared.kind = kind;
+}
+
+Owned reduce(PinsObject* self, PyObject* tensor) {
+  Shared shared;
+  share_plain(self->heap, tensor, shared);
+  if (shared.kind == Plain::No) return call(PyTuple_GetItem(self->makers, 2), tensor);
+  if (shared.kind == Plain::Dense) {
+    return tuple_of(PyTuple_GetItem(self->makers, 0), view_of(self->pins, tensor, shared.blocks[0]));
+  }
+  const Owned views(PyTuple_New(shared.count));
+  for (int at = 0; at < shared.count; ++at) {
+    PyTuple_SetItem(views, at, view_of(self->pins, shared.buffers[at], shared.blocks[at]).release());
+  }
+  const bool coo = shared.count == 2;
+  const Owned coalesced = coo ? call_method(tensor, NAME("is_coalesced")) : Owned::borrow(Py_False);
+  return tuple_of(PyTuple_GetItem(self->makers, 1),
+                  tuple_of(PyTuple_GetItem(shared.layout, 0), views, sizes_of(tensor), coalesced));
+}
+
+PyObject* pins_reduce(PinsObject* self, PyObject* tensor) {
+  return entry([&] { return reduce(self, tensor).release(); });
+}
+
+PyObject* pins_pin(PinsObject* self, PyObject* hold) {
+  return entry([&] { return self->pins.pin(as_hold(hold)).release(); });
+}
+
+PyObject* pins_commit(PinsObject* self, PyObject*) {
+  return entry([&] {
+    self->pins.post();
+    self->pins.commit();
+    Py_RETURN_NONE;
+  });
+}
+
+PyObject* pins_cancel(PinsObject* self, PyObject*) {
+  self->pins.cancel();
+  return PyBool_FromLong(!self->pins.committed());
+}
+
+PyObject* pins_holds(PinsObject* self, PyObject*) {
+  return entry([&] {
+    Owned holds(PyList_New(0));
+    for (const Owned& hold : self->pins.holds()) check(PyList_Append(holds, hold));
+    return holds.release();
+  });
+}
+
+int pins_bool(PinsObject* self) { return !self->pins.empty(); }
+
+void pins_dealloc(PinsObject* self) {
+  self->pins.~Pins();
+  Py_DECREF(self->heap);
+  Py_DECREF(self->makers);
+  destroy(object(self));
+}
+
+PyObject* new_pins(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
+  return entry([&] {
+    expect_arguments(count, 3);
+    auto* self = make<PinsObject>(pins_type);
+    if (!self) throw Raised();
+    new (&self->pins) Pins(channel_named(arguments[0]));
+    self->heap = Py_NewRef(arguments[1]);
+    self->makers = Py_NewRef(arguments[2]);
+    return object(self);
+  });
+}
+
+PyObject* share_if_plain(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
+  return entry([&] {
+    expect_arguments(count, 2);
+    Shared shared;
+    share_plain(arguments[0], arguments[1], shared);
+    return PyBool_FromLong(shared.kind != Plain::No);
+  });
+}
+
+PyMethodDef pins_methods[] = {
+    method("reduce", pins_reduce, METH_O),
+    method("pin", pins_pin, METH_O),
+    method("commit", pins_commit, METH_NOARGS),
+    method("cancel", pins_cancel, METH_NOARGS),
+    method("holds", pins_holds, METH_NOARGS),
+    {},
+};
+PyType_Slot pins_slots[] = {
+    slot(Py_tp_dealloc, pins_dealloc),
+    slot(Py_nb_bool, pins_bool),
+    {Py_tp_methods, pins_methods},
+    {},
+};
+PyMethodDef pins_functions[] = {
+    method("new_pins", new_pins, METH_FASTCALL),
+    method("share_if_plain", share_if_plain, METH_FASTCALL),
+    {},
+};
+
+}  // namespace
+
+Pins::Pins(const heap::ChannelName& channel) : channel_(channel), forks_(fork_count) {}
+
+Owned Pins::pin(HoldObject* hold) {
+  if (tickets_.size() == tickets_.capacity()) {  // This can fail, so it comes before there is a ticket to lose.
+    holds_.reserve(8 + 2 * tickets_.size());
+    tickets_.reserve(8 + 2 * tickets_.size());
+  }
+  tickets_.push_back(hold->heap->heap->stage(hold->hold.record));
+  holds_.push_back(Owned::borrow(object(hold)));
+  const auto bytes = tickets_.back().encode();
+  return Owned(PyBytes_FromStringAndSize(reinterpret_cast<const char*>(bytes.data()), bytes.size()));
+}
+
+void Pins::post() {
+  // Nearly always all tickets are of one heap, and take its lock once.
+  for (size_t first = 0, end = 0; first < tickets_.size(); first = end) {
+    while (end < tickets_.size() && tickets_[end].heap == tickets_[first].heap) ++end;
+    heap_of(first).post(&tickets_[first], end - first, channel_);
+  }
+}
+
+void Pins::cancel() {
+  if (committed_ || forks_ != fork_count) return;
+  for (; !tickets_.empty(); tickets_.pop_back()) {
+    try {
+      heap_of(tickets_.size() - 1).cancel(tickets_.back());
+    } catch (const std::exception&) {
+      // The ticket stays until this process or the channel ends.
+    }
+  }
+  holds_.clear();
+}
+
+Pins& as_pins(PyObject* self) {
+  if (Py_TYPE(self) != pins_type) Owned(PyErr_Format(PyExc_TypeError, "a message's pins are needed"));
+  return reinterpret_cast<PinsObject*>(self)->pins;
+}
+
+int add_pins(PyObject* module) {
+  pthread_atfork(nullptr, nullptr, [] { fork_count += 1; });
+  pins_type = add_type(module, "torchshare._native.Pins", sizeof(PinsObject), pins_slots);
+  return pins_type ? PyModule_AddFunctions(module, pins_functions) : -1;
+}
+
+}  // namespace torchshare::python

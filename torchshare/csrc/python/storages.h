@@ -1,0 +1,17 @@
+// Torch's storages and the heap's blocks. _heap/storages.py states how they belong together.
+#pragma once
+
+#include "torch.h"
+
+namespace torchshare::python {
+
+inline HoldObject* as_hold(PyObject* self) { return reinterpret_cast<HoldObject*>(self); }
+
+// The block of `storage`, which is moved there if need be. `tensor` is a view of it, or None. The result is
+// None for a storage that is empty, has no memory or is shared by torch.
+Owned share(HeapObject* heap, PyObject* storage, PyObject* tensor);
+
+// Leaves `old`, which has the memory that `storage` had, with the storage (kept.cpp).
+Owned make_kept(PyObject* old, uint64_t length, PyObject* attributes, PyObject* tensor);
+
+}  // namespace torchshare::python
