@@ -1,5 +1,6 @@
 """Pool, ProcessPoolExecutor and DataLoader. The first two pickle a task on a thread of their own."""
 
+import gc
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -61,6 +62,8 @@ def worker_loop(stock: Method) -> Method:
     def _worker_loop(
         kind: Any, dataset: Any, indices: Any, batches: Any, /, *rest: Any, **named: Any
     ) -> None:
+        # A full collection would write to every object that a fork has inherited, and so copy their pages.
+        gc.freeze()
         _assign(batches, "batches")
         stock(kind, dataset, indices, batches, *rest, **named)
 

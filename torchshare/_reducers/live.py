@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from .. import _message
+from .._compat import probes
 from . import Reduced
 
 # The threads that pickle, and unpickle, on behalf of others, by their function or class.
@@ -33,7 +34,7 @@ def make_stream(name: str) -> Any:
 def reduce_thread_local(local: Any) -> Any:
     message = _message.current()
     cls = type(local).__base__ if _SEED in vars(type(local)) else type(local)
-    if reduces_itself(cls):
+    if reduces_itself(cls) or not probes.works("thread-local data"):
         return local.__reduce_ex__(message.table.protocol)
     values = (message.thread_values or {}).get(id(local))
     if values is None:

@@ -2,13 +2,17 @@
 
 import torch
 from torch import Tensor
+from torch.multiprocessing import reductions
 
+from .._compat import probes
 from .._message import Message
 from . import Reduced
 from .dense import View, describe, make_dense
 
 
 def reduce_nested(tensor: Tensor, message: Message) -> Reduced:
+    if not probes.works("nested tensors"):
+        return reductions.reduce_tensor(tensor)
     if tensor.dim() == 1 and tensor.size(0) == 0:  # it has no table of sizes
         return make_empty_nested, (tensor.dtype, tensor.device)
     tensor = tensor.detach()

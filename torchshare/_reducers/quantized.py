@@ -4,7 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
+from torch.multiprocessing import reductions
 
+from .._compat import probes
 from ..errors import TorchShareError
 from . import Reduced
 
@@ -12,6 +14,8 @@ _PER_CHANNEL = (torch.per_channel_affine, torch.per_channel_affine_float_qparams
 
 
 def reduce_quantized(tensor: Tensor) -> Reduced:
+    if not probes.works("quantized tensors"):
+        return reductions.reduce_tensor(tensor)
     view = tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
     try:
         scheme = tensor.qscheme()
