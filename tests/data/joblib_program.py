@@ -68,6 +68,13 @@ def frozen_data_is_not_copied_and_keeps_the_scripts_classes():
 
 
 @check
+def idle_workers_hold_nothing():
+    before = settled().used_bytes
+    assert len(run(*(delayed(torch.neg)(torch.ones(1000)) for _ in range(6)))) == 6
+    eventually(lambda: settled().used_bytes <= before)
+
+
+@check
 def writes_to_a_memmap_arrive():
     out = np.memmap("out", np.int64, "w+", shape=4)
     run(*(delayed(np.copyto)(out[i : i + 1], i) for i in range(4)))

@@ -12,7 +12,9 @@ from torch.utils.data import DataLoader
 import torchshare
 from torchshare import freeze
 from torchshare._data.encoding import encode_for
+from torchshare._data.parcels import Parcel, pack
 from torchshare._message import Route
+from torchshare._reducers.by_value import ByValue
 
 from ..support import TIMEOUT, Peer, needs_heap, run_script, settled
 from .test_freeze import ARRAYS, EQUAL_KEYS
@@ -95,6 +97,12 @@ def test_a_loader_reads_it_under_every_start_method(method):
     batches = list(loader)
     assert torch.cat([batch["x"][:, 1] for batch in batches]).tolist() == list(range(20))
     assert batches[1]["name"][-1] == "19"
+
+
+def test_the_ranks_of_a_host_get_one_copy(peer):
+    records = torchshare.per_host(lambda: freeze([bytes(1 << 20), "last"]))
+    parcel = pack(ByValue(records))  # as per_host sends it to each other rank
+    assert len(parcel.message) < 2000 and peer.call(Parcel.open, parcel)[1] == "last"
 
 
 def test_another_host_gets_a_copy_that_it_can_send_on(peer):
