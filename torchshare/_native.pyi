@@ -1,9 +1,7 @@
 """The C++ extension. csrc/heap/layout.h explains the heap's terms and rules."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar, final
-
-_T = TypeVar("_T")
+from typing import Any, final
 
 MAX_MEMBERS: int
 MAX_RECORDS: int
@@ -21,20 +19,10 @@ class Hold:
     def address(self) -> int: ...
     @property
     def length(self) -> int: ...
-    keepsake: object  # lives as long as the hold
-
-    def issue(self, channel: bytes | None, /) -> bytes:
-        """A ticket that pins the record while it is unread on the channel of that name."""
-    def wrapper(self) -> Any:
-        """The adopted object while it lives, else None."""
-    def adopt(self, candidate: _T, /) -> _T:
-        """Make `candidate` the wrapper unless there is one, in one step. Returns the wrapper."""
-    def disown(self) -> None:
-        """Forget the wrapper."""
     def alone(self) -> bool:
         """Whether nothing but this process pins the record."""
     def name(self) -> bytes:
-        """A channel's name, for `issue`."""
+        """A channel's name, under which tickets are posted on it."""
     def keep_unread(self) -> None:
         """Let a channel's tickets outlive it."""
 
@@ -87,5 +75,3 @@ def storage_use_count(address: int, /) -> int: ...
 def scan(
     root: object, actions: Mapping[type, int], budget: int, /
 ) -> tuple[Sequence[Any], Sequence[Any], bool] | None: ...
-def write_now(lock: Any, pipe: int, data: bytes, /) -> bool:
-    """Write all of `data` under the lock if neither would block, and else nothing."""

@@ -176,7 +176,8 @@ void Checker::check_pins() const {
   std::vector<Index> listed, staged = all({Kind::Ticket});
   for (uint32_t member = 0; member < h.member_end; ++member) {
     for (const Index index : walk(h.members[member].staged, &Record::peers)) {
-      require(record(index).stager() == member && record(index).ticket.channel == kNone, "a staged ticket is misplaced");
+      require(record(index).stager() == member && record(index).ticket.channel == kNone,
+              "a staged ticket is misplaced");
       listed.push_back(index);
     }
   }

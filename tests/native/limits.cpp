@@ -193,6 +193,7 @@ TEST(unread_ticket_survives_a_sweep_without_descriptors) {
 
 TEST(file_that_takes_the_heaps_number_is_left_alone) {
   const auto heap = Heap::create();
+  heap->set_limits(0, 8 * MiB);
   const Block block = make_block(*heap, MiB), freed = make_block(*heap, MiB);
   const Gate released;
   Child holder([&] {

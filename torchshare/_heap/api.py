@@ -7,7 +7,7 @@ import torch
 
 from .. import _config
 from ..errors import TorchShareError
-from . import family, storages
+from . import family, kept, storages
 
 
 class Stats(NamedTuple):
@@ -22,6 +22,7 @@ class Stats(NamedTuple):
     members: int = 0
     max_bytes: int = 0
     max_idle_bytes: int = 0
+    kept_bytes: int = 0  # in this process: memory of moved storages, into which an array may still point
 
 
 def empty(*size: int | Sequence[int], dtype: torch.dtype | None = None) -> torch.Tensor:
@@ -41,14 +42,17 @@ def empty(*size: int | Sequence[int], dtype: torch.dtype | None = None) -> torch
 def stats() -> Stats:
     """Take back what dead processes and closed channels held, then report on the family's heap."""
     heap = family.home()
+    kept.review()
     family.forget_abandoned()
     if heap is None:
         return Stats("torch")
-    return Stats("heap", **{name: count for name, count in heap.stats().items() if name in Stats._fields})
+    counts = {name: count for name, count in heap.stats().items() if name in Stats._fields}
+    return Stats("heap", **counts, kept_bytes=kept.total())
 
 
 def trim() -> None:
     """Return all idle memory of the family's heap to the kernel."""
+    kept.review()
     family.forget_abandoned()
     for heap in family.heaps():
         heap.trim()

@@ -28,13 +28,13 @@ void Space::owe_all_idle() {
 }
 
 bool Space::owe_empty_segments() {
-  const auto is_free = [&](Index range) { return table_[range].kind == Kind::Warm || table_[range].kind == Kind::Cold; };
+  const auto is_free = [](Kind kind) { return kind == Kind::Warm || kind == Kind::Cold; };
   const uint64_t before = debt_.in_any_case;
   for (uint32_t number = 0; number < header_.segment_count; ++number) {
     const Segment& segment = header_.segments[number];
     if (segment.serial == 0 || segment.arena != kLarge) continue;
     Index range = segment.first;
-    while (range != kNone && is_free(range)) range = table_[range].neighbours.next;
+    while (range != kNone && is_free(table_[range].kind)) range = table_[range].neighbours.next;
     if (range != kNone) continue;
     for (range = segment.first; range != kNone; range = table_[range].neighbours.next) {
       if (table_[range].kind != Kind::Warm) continue;

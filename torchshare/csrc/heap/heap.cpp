@@ -50,6 +50,7 @@ Heap::Lock::~Lock() {
 }
 
 void Heap::pay(Debt debt) noexcept try {
+  if (!file_.intact()) return;  // nothing could be punched out, and a retired segment could not be replaced
   for (Piece piece;;) {
     {
       Lock lock(*this);
@@ -300,11 +301,11 @@ Stats Heap::stats() {
   sweep(true);
   Lock lock(*this);
   uint64_t members = 0, guests = 0;
-  for (uint32_t member = 0; member < header_.member_end; ++member) {
-    const State state = header_.members[member].state;
-    const bool lives = state == State::Process || (state == State::Immortal && file_.lives(header_.members[member].life));
+  for (uint32_t number = 0; number < header_.member_end; ++number) {
+    const Member& member = header_.members[number];
+    const bool lives = member.state == State::Process || (member.state == State::Immortal && file_.lives(member.life));
     members += lives;
-    guests += lives && header_.members[member].guest;
+    guests += lives && member.guest;
   }
   return {header_.used_bytes, header_.idle_bytes, file_.resident_bytes(), header_.blocks, header_.tickets,
           members, guests, header_.max_bytes, header_.max_idle_bytes};

@@ -114,10 +114,9 @@ void strike_open_ends(const std::string& process, std::set<uint64_t>& inodes) {
     char target[64] = {};
     uint64_t inode;
     if (inodes.empty() || readlinkat(folder, name, target, sizeof target - 1) < 0) return;
-    if (std::sscanf(target, "socket:[%" SCNu64, &inode) == 1 ||
-        (std::sscanf(target, "pipe:[%" SCNu64, &inode) == 1 && inodes.count(inode) && can_read(process, folder, name))) {
-      inodes.erase(inode);
-    }
+    const bool socket = std::sscanf(target, "socket:[%" SCNu64, &inode) == 1;
+    if (!socket && std::sscanf(target, "pipe:[%" SCNu64, &inode) != 1) return;
+    if (inodes.count(inode) && (socket || can_read(process, folder, name))) inodes.erase(inode);
   });
 }
 

@@ -82,7 +82,8 @@ bool Shelf::send(const Entry& entry, const Descriptor& descriptor) const {
 // The first entry, which stays on the shelf. No descriptor if this process has none to spare.
 Descriptor Shelf::peek(Entry& entry) const {
   Packet packet({});
-  if (recvmsg(out_.get(), &packet.header, MSG_PEEK | MSG_DONTWAIT | MSG_CMSG_CLOEXEC) != sizeof entry) return Descriptor();
+  const int flags = MSG_PEEK | MSG_DONTWAIT | MSG_CMSG_CLOEXEC;
+  if (recvmsg(out_.get(), &packet.header, flags) != sizeof entry) return Descriptor();
   int number = -1;
   if (cmsghdr* rights = CMSG_FIRSTHDR(&packet.header)) std::memcpy(&number, CMSG_DATA(rights), sizeof number);
   entry = packet.entry;

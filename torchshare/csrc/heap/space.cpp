@@ -171,7 +171,9 @@ void Space::rebuild(std::vector<Index> taken) {
   header_.warm_by_age.last = kNone;
   header_.idle_bytes = 0;
 
-  const auto place = [&](Index range) { return std::pair<uint16_t, uint64_t>(table_[range].segment, table_[range].offset); };
+  const auto place = [&](Index range) {
+    return std::pair<uint16_t, uint64_t>(table_[range].segment, table_[range].offset);
+  };
   std::sort(taken.begin(), taken.end(), [&](Index a, Index b) { return place(a) < place(b); });
   auto range = taken.begin();
   for (uint32_t segment = 0; segment < header_.segment_count; ++segment) {

@@ -77,8 +77,8 @@ std::vector<Reference> Heap::orphans_worth_a_look(bool thorough) {
     bytes += unread;
     if (last_look == 0) new_bytes += unread;
   }
-  const bool worth = thorough || new_bytes >= kWorthALookAtOnce || (bytes >= kWorthALook && now - header_.last_look >= rest);
-  if (!worth) return {};
+  const bool rested = now - header_.last_look >= rest;
+  if (!thorough && new_bytes < kWorthALookAtOnce && (bytes < kWorthALook || !rested)) return {};
   if (!orphans.empty()) header_.last_look = now;
   return orphans;
 }

@@ -48,7 +48,8 @@ void visit_other_heaps(bool thorough) {
   for (PyObject *id, *value; PyDict_Next(other_heaps, &position, &id, &value);) {
     auto* other = reinterpret_cast<HeapObject*>(value);
     try {
-      if (other->heap->wind_down(thorough) && !holds_a_block(other) && !other->heap->has_tickets()) unneeded.push_back(id);
+      const bool ended = other->heap->wind_down(thorough);
+      if (ended && !holds_a_block(other) && !other->heap->has_tickets()) unneeded.push_back(id);
     } catch (const heap::Error&) {
       // A later visit tries again.
     }

@@ -15,44 +15,12 @@ void hold_dealloc(HoldObject* self) {
   self->heap->heap->release(index);
   after_release(self->heap);
   Py_XDECREF(self->wrapper);
-  Py_XDECREF(self->keepsake);
   Py_DECREF(object(self->heap));
   destroy(object(self));
 }
 
 int hold_buffer(HoldObject* self, Py_buffer* view, int flags) {
   return PyBuffer_FillInfo(view, object(self), self->hold.address, self->hold.length, 0, flags);
-}
-
-PyObject* hold_issue(HoldObject* self, PyObject* channel) {
-  return guarded([&] {
-    const heap::Ticket ticket = self->heap->heap->stage(self->hold.record);
-    self->heap->heap->post(&ticket, 1, channel_named(channel));
-    const auto bytes = ticket.encode();
-    return PyBytes_FromStringAndSize(reinterpret_cast<const char*>(bytes.data()), bytes.size());
-  });
-}
-
-PyObject* hold_wrapper(HoldObject* self, PyObject*) {
-  return self->wrapper ? PyObject_CallNoArgs(self->wrapper) : Py_NewRef(Py_None);
-}
-
-PyObject* hold_adopt(HoldObject* self, PyObject* candidate) {
-  // Made first: it may collect garbage and let other threads run, which nothing after it does.
-  PyObject* reference = PyWeakref_NewRef(candidate, nullptr);
-  if (!reference) return nullptr;
-  PyObject* winner = hold_wrapper(self, nullptr);
-  if (winner == Py_None) {
-    std::swap(self->wrapper, reference);
-    Py_DECREF(std::exchange(winner, Py_NewRef(candidate)));
-  }
-  Py_XDECREF(reference);
-  return winner;
-}
-
-PyObject* hold_disown(HoldObject* self, PyObject*) {
-  Py_CLEAR(self->wrapper);
-  Py_RETURN_NONE;
 }
 
 PyObject* hold_name(HoldObject* self, PyObject*) { return bytes_of(self->heap->heap->name_of(self->hold.record)); }
@@ -69,10 +37,6 @@ PyObject* hold_alone(HoldObject* self, PyObject*) {
 }
 
 PyMethodDef hold_methods[] = {
-    method("issue", hold_issue, METH_O),
-    method("wrapper", hold_wrapper, METH_NOARGS),
-    method("adopt", hold_adopt, METH_O),
-    method("disown", hold_disown, METH_NOARGS),
     method("name", hold_name, METH_NOARGS),
     method("keep_unread", hold_keep_unread, METH_NOARGS),
     method("alone", hold_alone, METH_NOARGS),
@@ -82,7 +46,6 @@ PyMemberDef hold_members[] = {
     {"heap", T_OBJECT, offsetof(HoldObject, heap), READONLY, nullptr},
     {"address", T_PYSSIZET, offsetof(HoldObject, hold.address), READONLY, nullptr},
     {"length", T_ULONGLONG, offsetof(HoldObject, hold.length), READONLY, nullptr},
-    {"keepsake", T_OBJECT, offsetof(HoldObject, keepsake), 0, nullptr},
     {},
 };
 PyType_Slot hold_slots[] = {

@@ -24,8 +24,7 @@ struct HoldObject {
   PyObject_HEAD
   HeapObject* heap;
   heap::Hold hold;
-  PyObject* wrapper;   // a weak reference, or null
-  PyObject* keepsake;  // lives as long as the hold, or null
+  PyObject* wrapper;  // a weak reference to the block's one storage, or null
 };
 
 // Takes over `hold`. A record has one object in a process, however often it is held.
