@@ -23,9 +23,6 @@ from .rows import follows
 
 pytestmark = pytest.mark.filterwarnings("error::torchshare.TorchShareWarning")
 needs_queue = pytest.mark.skipif(not hasattr(torchshare, "Queue"), reason="torchshare.Queue is missing")
-needs_remedies = pytest.mark.skipif(
-    hasattr(torchshare._diagnose, "_remedy"), reason="it has its own remedies"
-)
 
 
 @pytest.fixture
@@ -85,7 +82,6 @@ def put_metrics(worker, queue):
 
 @follows("It belongs to the fork start method")
 @pytest.mark.parametrize("remedy", [pytest.param("torchshare.Queue", marks=needs_queue), "start_method"])
-@needs_remedies
 def test_a_queue_of_the_wrong_start_method_is_replaced_and_delivers_every_metric(remedy):
     def train(queue, **options):
         torchshare.hogwild(put_metrics, torch.ones(1), args=(queue,), workers=2, **options)
@@ -113,7 +109,6 @@ def count_under_lock(worker, counter):
             counter.value += 1
 
 
-@needs_remedies
 def test_a_lock_of_the_wrong_start_method_is_made_from_the_right_one():
     def count(context):
         counter = multiprocessing.get_context(context).Value("i")
@@ -159,7 +154,6 @@ class Scale(nn.Module):
 
 
 @follows("torch.compile() returns a function")
-@needs_remedies
 def test_a_compiled_forward_becomes_a_compiled_module(peer):
     model = Scale()
     model.forward = torch.compile(model.forward, backend="eager")

@@ -103,6 +103,16 @@ def test_workers_go_on_while_the_monitor_is_busy():
     assert model.item() > seen[0] + 3000
 
 
+def test_the_monitor_can_empty_a_queue_that_keeps_a_worker_from_exiting():
+    def watch(_):
+        while not queue.empty():
+            received.append(len(queue.get()))
+
+    queue, received = multiprocessing.get_context("fork").Queue(), []
+    watched(lambda _: [queue.put("x" * 100_000) for _ in range(5)], Tiny(), watch, monitor_every=0.1)
+    assert received == [100_000] * 10
+
+
 @START_METHODS
 def test_a_pause_holds_every_worker_between_two_steps_and_a_stop_returns_their_results(start_method):
     model, pauses = torch.zeros(3, 2), []

@@ -1,4 +1,5 @@
 import collections
+import multiprocessing
 import os
 import pty
 import random
@@ -14,6 +15,7 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import torchshare
+from tests.support import ON_HEAP, settled
 from torchshare._training.workers import cpus
 
 from .support import Tiny, output_of, source, train, wait_until
@@ -104,6 +106,37 @@ def test_large_results_outlive_their_workers(start_method):
 
     for rank, (data, tensor) in enumerate(run(work, start_method=start_method)):
         assert data == bytes([rank]) * (8 << 20) and tensor.eq(rank).all()
+
+
+class CountsPicklings:
+    """Its state is a tensor that nothing but the message holds, and that each receiver drops at once."""
+
+    picklings = 0
+
+    def __getstate__(self):
+        self.picklings += 1
+        return torch.arange(4)
+
+    def __setstate__(self, state):
+        self.total = state.sum().item()
+
+
+@pytest.mark.parametrize("with_pipe", [False, True])
+def test_the_job_is_pickled_once_unless_it_has_a_descriptor(with_pipe):
+    def work(worker, data, pipe):
+        worker.model[worker.rank] = data.total
+        return pipe and pipe.send(worker.rank)
+
+    model, data, (reader, writer) = (
+        torchshare.share(torch.zeros(3)),
+        CountsPicklings(),
+        multiprocessing.Pipe(),
+    )
+    before = settled().blocks
+    run(work, model, args=(data, writer if with_pipe else None), workers=3, start_method="forkserver")
+    assert model.tolist() == [6] * 3 and data.picklings == (1 if ON_HEAP and not with_pipe else 3)
+    assert not with_pipe or {reader.recv() for _ in range(3)} == {0, 1, 2}
+    assert settled().blocks <= before
 
 
 def test_the_initializer_runs_first_with_or_without_the_worker():

@@ -9,7 +9,6 @@ import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 
-from ..._channels.connections import read_to_load
 from ..._reducers.by_value import ByValue
 from ...cuda._results import make_sends_outlive_this_process
 from ..sharing import optimizer_extras, reach
@@ -18,15 +17,10 @@ from ..sharing.contents import Contents, contents_of
 from ..sharing.move import prepare_steps
 from . import lifeline
 from .environment import limit_threads, seed_generators
-from .protocol import Failed, Finished, Job, Links, Started, Training, WantsJob
+from .protocol import Failed, Finished, Job, Links, Started, Training
 from .reporter import Reporter
 from .schedule import WorkerSchedule
 from .worker import Worker
-
-
-def receive_job(connection: Connection) -> Job:
-    connection.send(WantsJob())
-    return pickle.loads(read_to_load(connection))
 
 
 def main(rank: int, job: Job, links: Links) -> None:

@@ -9,11 +9,9 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
-from ... import _diagnose, _message
-from ..._reducers import Reduced
-from ..._reducers.by_value import ByValue
 from ...errors import TorchShareError, WorkerError
 from . import child, lifeline, protocol
+from .delivery import JobOnRequest, JobPickler
 from .memory import SharedArray
 from .progress import REFRESH_S, Bar
 from .schedule import ScheduleMemory
@@ -43,7 +41,7 @@ class _Child:
     lifeline: Connection
     tally: Tally | None
     process: Any = None
-    pickled_job: bytes | None = None  # until the worker has asked for it
+    job_on_request: JobOnRequest | None = None  # until the worker has asked for it
     started: bool = False
     training: bool = False
     has_reported: bool = False
@@ -54,26 +52,6 @@ class _Child:
     def running(self) -> bool:
         # The process's sentinel would not tell, since the worker's own children keep it open.
         return self.process is not None and self.process.is_alive()
-
-
-class _JobOnRequest:
-    """Stands for the job among the arguments of a worker that is not forked, and arrives as the job.
-
-    The job is pickled along with those arguments, because multiprocessing pickles locks and queues only
-    then. But its bytes go over the worker's connection, because under spawn, writing large arguments to a
-    child that has died blocks for ever.
-    """
-
-    def __init__(self, job: protocol.Job, worker: _Child, far_end: Connection) -> None:
-        self.job, self.worker, self.far_end = job, worker, far_end
-
-    def __reduce__(self) -> Reduced:
-        try:
-            _, (self.worker.pickled_job,) = ByValue(self.job).__reduce__()
-        except Exception as error:
-            _diagnose.add_path(error, ByValue(self.job), _message.current(), root="hogwild()")
-            raise
-        return child.receive_job, (self.far_end,)
 
 
 class Crew:
@@ -93,6 +71,7 @@ class Crew:
         self.done = False  # every worker's process has ended, and has left a result
         self._context = context
         self._job = job
+        self._pickler = JobPickler(job)
         self._schedules = schedules
         self._timeout = None if timeout is None else float(timeout)
         self._tallies = Tally.create(job.workers) if monitored or bar.visible else [None] * job.workers
@@ -107,6 +86,7 @@ class Crew:
 
     def __exit__(self, *_: object) -> None:
         self.terminate()
+        self._pickler.release()
         self.collect_reports()
         self.bar.draw(self.totals, end="\n")
 
@@ -116,8 +96,8 @@ class Crew:
 
     @property
     def training(self) -> bool:
-        """Whether every worker has reached the training function, and at least one is still in it."""
-        return all(each.training for each in self._children) and len(self.finished) < len(self._children)
+        """Whether every worker has reached the training function, and at least one process still runs."""
+        return not self.done and all(each.training for each in self._children)
 
     @property
     def finished(self) -> list[protocol.Finished]:
@@ -192,8 +172,9 @@ class Crew:
         lifeline.keep_from_forks(connection, line)
         worker = _Child(rank, connection, line, self._tallies[rank])
         self._children.append(worker)
-        forked = self._context.get_start_method() == "fork"
-        job = self._job if forked else _JobOnRequest(self._job, worker, far_end)
+        if self._context.get_start_method() != "fork":
+            worker.job_on_request = JobOnRequest(self._pickler, far_end)
+        job = worker.job_on_request or self._job
         links = protocol.Links(far_end, far_line, self._shared_flags, worker.tally, self._schedules)
         # A worker is no daemon, because a daemon may not have children, such as a DataLoader's workers.
         worker.process = self._context.Process(
@@ -243,11 +224,13 @@ class Crew:
             raise WorkerError(
                 f"worker {worker.rank} returned a result that cannot be loaded here: {error!r}"
             ) from error
-        if isinstance(message, protocol.WantsJob):
-            _reply(worker, worker.pickled_job or b"")
-            worker.pickled_job = None
+        if isinstance(message, protocol.WantsJob) and worker.job_on_request is not None:
+            _reply(worker, worker.job_on_request.data)
+            worker.job_on_request = None
         elif isinstance(message, protocol.Started):
             worker.started = True
+            if all(each.started for each in self._children):
+                self._pickler.release()
         elif isinstance(message, protocol.Training):
             worker.training = True
         elif isinstance(message, protocol.Paused):
