@@ -213,6 +213,18 @@ class TestAnAttributeOfAnotherTensor:
     def test_is_left_out_by_a_forked_sender(self):
         in_child(self.expect_left_out, with_attribute(ones()), "forked after CUDA")
 
+    @pytest.mark.parametrize("route", Route)
+    @with_cuda_tensors
+    def test_is_left_out_by_a_forked_receiver(self, route):
+        def receive():
+            with pytest.warns(TorchShareWarning, match="'on_gpu'.*left out.*forked after CUDA"):
+                assert vars(reader.recv()) == {"label": "kept"}
+
+        reader, writer = torch.multiprocessing.Pipe()
+        writer.send(with_attribute(route(ones())))
+        in_child(receive)
+        assert not any(host_torch.counters()) and _allocation._unread == {}
+
 
 class Opaque:
     def __init__(self, **parts):

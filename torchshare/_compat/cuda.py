@@ -52,7 +52,8 @@ def _cache_keys(storage: UntypedStorage) -> list[object]:
 
 def was_received(storage: UntypedStorage) -> bool:
     """Whether `storage` is another process's memory, which torch refuses to send on."""
-    # Torch notes each storage that it opens under (handle, offset), and makes none of them resizable.
+    # Torch notes a storage that it opens under a tuple, and one that it sends under its handle alone.
+    # It makes none that it opens resizable, which spares the others the search.
     return not storage.resizable() and any(isinstance(key, tuple) for key in _cache_keys(storage))
 
 
