@@ -4,7 +4,7 @@ BIN := .venv/bin
 # The environments of test-versions. Each is made in this folder, unless it is there already.
 ENVS ?= .venv-versions
 VERSIONS ?= 2.6 2.8 2.10 2.14
-SUITES ?= tests/transport tests/fidelity tests/training tests/cuda tests/compat
+SUITES ?= tests/transport tests/fidelity tests/training tests/cuda tests/compat tests/remedies
 PYTEST := -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 NATIVE := $(shell find torchshare/csrc -type f)
 

@@ -107,7 +107,6 @@ def make_reachable(pins: Pins) -> None:
 class _Thread(threading.local):
     # Pickle gives a reducer nothing but its object, so a reducer in Python finds its message here.
     message: Message | None = None
-    route: Route | None = None
 
 
 thread = _Thread()

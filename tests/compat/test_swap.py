@@ -51,15 +51,6 @@ def test_a_copy_on_write_twin_keeps_its_own_values(move):
     assert [tensor.unique().tolist() for tensor in (twin, other, original)] == [[2], [3], [4]]
 
 
-def test_a_view_or_an_array_counts_as_another_user():
-    tensor = torch.ones(4)
-    for make in torch.Tensor.detach, torch.Tensor.numpy, lambda t: t[1:]:
-        assert storages.is_only_user(tensor)
-        user = make(tensor)
-        assert not storages.is_only_user(tensor)
-        del user
-
-
 @pytest.mark.parametrize("shared", [False, True])
 def test_the_operator_of_compiled_code_frees_and_regrows_a_storage(shared):
     tensor = torch.ones(4).share_memory_() if shared else torch.ones(4)

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import multiprocessing
 import pickle
 import threading
@@ -92,6 +93,8 @@ def test_check_finds_what_is_too_deep():
     ("thing", "kind"), [(LOCK, TypeError), (Picky(), KeyError), (lambda: 0, pickle.PicklingError)]
 )
 def test_a_failed_send_keeps_its_type(channel, thing, kind):
+    if channel == "arguments" and kind is pickle.PicklingError:
+        thing = functools.cache(thing)  # A new process would get the bare lambda by value.
     with pytest.raises(kind, match=r"model\[0\]\.expert\.thing"):
         CHANNELS[channel](identity, model_with(thing=thing))
 

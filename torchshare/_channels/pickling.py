@@ -57,9 +57,7 @@ def _message_for(table: Any) -> Message:
     # A message without a table is a channel's, which has called a pickler that the program gave it. Inside
     # a reducer, the bytes go wherever that puts them.
     for_channel = outer is not None and outer.table is None
-    return sending.new_message(
-        outer.route if outer and for_channel else (not outer and thread.route) or BARE, table
-    )
+    return sending.new_message(outer.route if outer and for_channel else BARE, table)
 
 
 def dup_fd(stock: Callable[[int], Any]) -> Callable[[int], Any]:

@@ -13,7 +13,7 @@ from typing import Any
 
 from .. import _config
 from .._heap import family
-from .._message import Route, thread
+from .._message import BARE, Message, Route, during, thread
 from .._reducers import Reduced
 from .._reducers.start_data import StartPickler
 from ..errors import TorchShareError
@@ -39,16 +39,13 @@ def dump(stock: Callable[..., None]) -> Callable[..., None]:
             return stock(obj, file, protocol, *args, **kwargs)
         if type(obj) is dict and "sys_path" in obj:
             return stock({**obj, "torchshare": _invitation(popen)}, file, protocol, *args, **kwargs)
-        outer, thread.route = thread.route, getattr(popen, _ROUTE, None)
-        try:
+        with during(Message(getattr(popen, _ROUTE, BARE))):
             data = _Call(arrive, _Call(family.join_parent), obj)
             # Another library may have put its own function or pickler in place.
             standard = stock.__module__ == reduction.__name__ and reduction.ForkingPickler is ForkingPickler
             if args or kwargs or not standard:
                 return stock(data, file, protocol, *args, **kwargs)
             return StartPickler(file, protocol).dump(data)
-        finally:
-            thread.route = outer
 
     return dump
 

@@ -1,4 +1,4 @@
-"""The private names of torch and CPython that each feature uses.
+"""The private names of torch, CPython and joblib that each feature uses.
 
 A feature is off if one of its names fails its probe. The targets of patches are not repeated here, because
 `_patches/installation.py` checks each as it replaces it. tests/compat/test_names.py fails if the package
@@ -43,6 +43,7 @@ _HOOK_TABLES = _of_tensor("_backward_hooks", "_post_accumulate_grad_hooks")
 _MODULE_TABLES = _fields("torch.nn", "Module", "_parameters", "_buffers", "_modules")
 _FAKE_TENSOR = Name("torch._subclasses", "FakeTensor")
 _REDUCTIONS = "torch.multiprocessing.reductions"
+_CONNECTION = "multiprocessing.connection"
 _QUEUES = "multiprocessing.queues"
 
 _PICKLING: list[Name | Field] = [
@@ -53,7 +54,6 @@ _PICKLING: list[Name | Field] = [
     Name("torch", "Tensor._clear_non_serializable_cached_data", 1),
     Name("torch", "_is_functional_tensor"),
     Name("torch._C", "DisableTorchFunctionSubclass"),
-    Name("torch._C", "_dispatch_keys"),
     Name("torch._C", "_functorch.is_functorch_wrapped_tensor"),
     Name("torch._C", "_set_conj"),
     Name("torch._C", "_set_neg"),
@@ -68,6 +68,20 @@ NEEDS: dict[str, list[Name | Field]] = {
         Name("torch", "UntypedStorage._cdata"),
         Name("torch", "UntypedStorage._get_shared_fd"),
         Name("torch._C", "StorageBase.is_shared"),
+    ],
+    "native tensors": [
+        *_COO_PARTS,
+        *_HOOK_TABLES,
+        *_of_tensor("_base", "_cdata"),
+        Name("torch._C", "DispatchKey"),
+        Name("torch._C", "_dispatch_keys"),
+        Name("torch.autograd.forward_ad", "_current_level"),
+    ],
+    "freeing moved buffers": [
+        *_COO_PARTS,
+        *_of_tensor("_base", "_cdata"),
+        Name("torch", "UntypedStorage._cdata"),
+        Name("torch._C", "DisableTorchFunction"),
     ],
     "sharing tensors": [*_COO_PARTS, _FAKE_TENSOR],
     "resizing in compiled code": [Name("torch.library", "Library._destroy", 1)],
@@ -87,19 +101,26 @@ NEEDS: dict[str, list[Name | Field]] = {
         Name("torch.nn.utils.parametrize", "_inject_new_class", 1),
         Name("torch.nn.utils.parametrize", "_inject_property", 2),
     ],
-    "connections": [Field("multiprocessing.connection", "Connection", "_handle")],
+    "connections": [
+        Field(_CONNECTION, "Connection", "_handle"),
+        Name(_CONNECTION, "Connection._check_closed", 1),
+        Name(_CONNECTION, "Connection._check_writable", 1),
+        Name(_CONNECTION, "Connection._send_bytes"),
+        Name(_CONNECTION, "Connection._recv_bytes"),
+        Name(_CONNECTION, "_ForkingPickler"),
+    ],
     "queues": [
         *_fields(_QUEUES, "Queue", "_buffer", "_closed", "_notempty", "_reader", "_sem", "_thread"),
-        *_fields(_QUEUES, "Queue", "_wlock", "_writer"),
-        *_fields(_QUEUES, "SimpleQueue", "_reader", "_rlock", "_writer"),
+        *_fields(_QUEUES, "Queue", "_recv_bytes", "_rlock", "_send_bytes", "_wlock", "_writer"),
+        *_fields(_QUEUES, "SimpleQueue", "_reader", "_rlock", "_wlock", "_writer"),
         Field(_QUEUES, "JoinableQueue", "_unfinished_tasks"),
         Name(_QUEUES, "Queue._on_queue_feeder_error"),
         Name(_QUEUES, "Queue._start_thread", 1),
         Name(_QUEUES, "_ForkingPickler"),
         Field("threading", "Condition", "_waiters"),
-        Field("multiprocessing.synchronize", "SemLock", "_semlock"),
+        Name(_QUEUES, "_sentinel"),
     ],
-    "pools": [*_fields("multiprocessing.pool", "Pool", "_inqueue", "_outqueue", "_quick_get")],
+    "pools": [*_fields("multiprocessing.pool", "Pool", "_inqueue", "_outqueue")],
     "loader errors": [Name("torch._utils", "ExceptionWrapper")],
     "collate": [*_COO_PARTS],
     "sparse DDP": [
@@ -128,7 +149,17 @@ NEEDS: dict[str, list[Name | Field]] = {
     "hogwild": [
         *_PICKLING,
         Name("torch", "Tensor._version"),
+        Name("torch.optim", "Adam._init_group"),
         *_fields("torch.optim", "Optimizer", "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"),
+    ],
+    "joblib backend": [
+        Name("cloudpickle", "Pickler._dispatch_table"),
+        Name("joblib._memmapping_reducer", "_get_backing_memmap", 1),
+        Name("joblib._memmapping_reducer", "_reduce_memmap_backed", 2),
+        Name("joblib._parallel_backends", "AutoBatchingMixin"),
+        Name("joblib._parallel_backends", "FallbackToBackend"),
+        Name("joblib._parallel_backends", "ParallelBackendBase._prepare_worker_env", 2),
+        Field("joblib.externals.loky.process_executor", "ProcessPoolExecutor", "_flags"),
     ],
     "native CUDA memory": [
         Name("torch", "UntypedStorage._cdata"),
@@ -143,14 +174,13 @@ NEEDS: dict[str, list[Name | Field]] = {
 # The code that uses one of these names looks whether it is there, and works without it.
 OPTIONAL = [
     Name("torch", "UntypedStorage._swap_data_ptr_"),
-    Name("torch", "Tensor._use_count"),
+    Name("torch", "Tensor._fix_weakref"),
     Name("torch", "TypedStorage._release_ipc_counter"),
-    Name("torch._C", "_storage_Use_Count"),
+    Name("torch._C", "_from_dlpack"),
     Name("torch._C", "_has_Standard_Deleter"),
     Name("torch.cuda", "_is_in_bad_fork"),
     Name("torch.jit._script", "ScriptModule"),
     Name("torch.nn.modules.module", "_WrappedHook"),
-    Name("torch.optim", "Adam._init_group"),
 ]
 
 # Only some objects have these attributes, or only some threads and modules these names. They are compared,
@@ -158,7 +188,7 @@ OPTIONAL = [
 INCIDENTAL = {
     *("_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs", "_forward_hooks_always_called"),
     *("_is_full_backward_hook", "_packed_params", "_tensor_name", "_torchdynamo_orig_callable"),
-    *("_opt_called", "_wrapped_by_lr_sched"),
+    *("_fds", "_opt_called", "_wrapped_by_lr_sched"),
     *("_target", "_handle_tasks", "_handle_results", "_ExecutorManagerThread", "_pin_memory_loop"),
-    *("_at_fork_reinit", "_io", "_dynamo"),
+    *("_at_fork_reinit", "_get_memory_usage", "_io", "_dynamo"),
 }

@@ -1,8 +1,9 @@
 """Checks that the names that a feature needs are there, and remembers why a feature is off."""
 
 import functools
-import importlib
+import importlib.util
 import inspect
+import sys
 from collections.abc import Iterator
 from types import CodeType, FunctionType
 from typing import Any
@@ -31,7 +32,14 @@ def report(feature: str, reason: str | None) -> None:
 
 def failures() -> dict[str, str]:
     """Returns the reason for each feature that is off. This runs the probes that have not run yet."""
-    return {feature: reason for feature in {**NEEDS, **_reported} if (reason := why_not(feature))}
+    features = [feature for feature in {**NEEDS, **_reported} if _has_its_libraries(feature)]
+    return {feature: reason for feature in features if (reason := why_not(feature))}
+
+
+def _has_its_libraries(feature: str) -> bool:
+    """A feature for a library that is not installed has nothing to fall back from."""
+    libraries = {need.module.partition(".")[0] for need in NEEDS.get(feature, ())}
+    return all(library in sys.modules or importlib.util.find_spec(library) for library in libraries)
 
 
 def find(module: str, attribute: str, default: Any = None) -> Any:

@@ -1,13 +1,12 @@
-"""Moving a storage in place, and counting its users, on each version of torch."""
+"""Moving a storage in place on each version of torch."""
 
 import re
 from collections.abc import Callable
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import UntypedStorage
 
 from .._extension import native
-from . import probes
 
 Swap = Callable[[UntypedStorage, UntypedStorage], object]
 
@@ -47,47 +46,6 @@ def _find_swap() -> Swap | None:
     return method if method is not None and _swaps(method) else None
 
 
-def _counts(candidate: Callable[[int], int]) -> bool:
-    """Whether a new view adds one to the count, and takes it away again."""
-    tensor = torch.frombuffer(bytearray(2), dtype=torch.uint8)
-    storage = tensor.untyped_storage()
-    try:
-        before, view = candidate(storage._cdata), tensor.detach()
-        with_view = candidate(storage._cdata)
-        del view
-        return before + 1 == with_view == candidate(storage._cdata) + 1
-    except (AttributeError, RuntimeError, TypeError):
-        return False
-
-
-def _find_use_count() -> Callable[[int], int] | None:
-    function = probes.find("torch._C", "_storage_Use_Count")
-    if function is None and _learn_layout():
-        function = native.storage_use_count
-    return function if function is not None and _counts(function) else None
-
-
-def _users(tensor: Tensor) -> tuple[int, int] | None:
-    """Counts the references to the tensor and to its storage. An array from `.numpy()` adds one."""
-    if use_count is None or not _TENSORS_COUNT:
-        return None
-    return tensor._use_count(), use_count(tensor.untyped_storage()._cdata)  # type: ignore[attr-defined]
-
-
-def is_only_user(tensor: Tensor) -> bool:
-    """Whether no other tensor and no exported array uses the storage. False if this torch cannot tell."""
-    return _USERS_OF_NEW_TENSOR is not None and _users(tensor) == _USERS_OF_NEW_TENSOR
-
-
 # Exchanges the memory of two storages on one device. Their lengths must be equal, unless one is empty.
 # It runs no Python code and keeps the GIL. It is None if this torch cannot do that.
 swap = _find_swap()
-# Takes `storage._cdata`, and returns the number of references to that storage. It is None if unknown.
-use_count = _find_use_count()
-
-_TENSORS_COUNT = hasattr(Tensor, "_use_count")
-_USERS_OF_NEW_TENSOR = _users(torch.frombuffer(bytearray(1), dtype=torch.uint8))
-
-if use_count is None or not _TENSORS_COUNT:
-    _lacking = "torch._C._storage_Use_Count" if use_count is None else "torch.Tensor._use_count"
-    probes.report("freeing moved buffers", f"{_lacking} is missing")

@@ -4,10 +4,13 @@ import importlib
 import sys
 from typing import Any
 
+from .._compat import probes
 from .installation import Action, Feature, Undo
 
 
 def _make_backend(*args: Any, **kwargs: Any) -> Any:
+    if not probes.works("joblib backend"):
+        return sys.modules["joblib.parallel"].BACKENDS["loky"](*args, **kwargs)
     return importlib.import_module("torchshare._joblib").Backend(*args, **kwargs)
 
 

@@ -5,7 +5,6 @@ The ranks compare notes through the store of the process group. A collective wou
 them had imported torchshare.
 """
 
-import contextlib
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -17,6 +16,7 @@ from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
 from .._reducers import wrapper
+from .._system import interrupts
 from .._system.mappings import Mappings
 from ..errors import TorchShareWarning
 from .installation import Feature, Patch
@@ -33,9 +33,11 @@ _warned = False
 def compare_ranks(stock: Callable[..., None]) -> Callable[..., None]:
     def __init__(self: Any, module: Module, *args: Any, **kwargs: Any) -> None:
         names: dict[str, str] = {}
-        with contextlib.suppress(OSError, RuntimeError):  # Torch's own error says more, if there is one.
+        try:
             if isinstance(module, Module) and dist.is_available() and dist.is_initialized():
                 names = _announce(module)
+        except (OSError, RuntimeError) as error:  # Torch's own error says more, if there is one.
+            interrupts.reraise(error)
         stock(self, module, *args, **kwargs)  # Its collectives return only once every rank has announced.
         if names and not _warned:
             _warn_of_others(self, names)

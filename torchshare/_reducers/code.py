@@ -22,6 +22,7 @@ from torch import Tensor
 
 from .. import _message
 from .._layouts import buffers
+from .._system import interrupts
 from . import ATOMS, Reduced, rehearsal, script
 from .closures import reduce_cell, reduce_method, reduce_weak_reference
 from .namespaces import fill_global, global_names, globals_of, is_module, main_globals, submodules, was_filled
@@ -80,6 +81,7 @@ class ValuePickler(cloudpickle.Pickler):
             if is_plain(obj):
                 return _Copy(pickle.dumps(obj)), None
         except Exception as failure:
+            interrupts.reraise(failure)
             return None, failure
         return None, pickle.PicklingError("it holds tensors, and the receiver should have its own")
 

@@ -10,6 +10,7 @@ import types
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
+from .._system import interrupts
 from . import rehearsal, script
 from .table import registered
 
@@ -38,7 +39,8 @@ class StartPickler(ForkingPickler):
 def _child_can_import(definition: Any) -> bool:
     try:
         pickle.dumps(definition)
-    except (pickle.PicklingError, AttributeError):
+    except (pickle.PicklingError, AttributeError) as error:
+        interrupts.reraise(error)
         return type(definition) in registered
     if definition.__module__ not in script.MAIN or type(definition) in registered:
         return True

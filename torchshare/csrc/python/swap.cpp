@@ -28,8 +28,6 @@ struct StorageFields {
   void* allocator;
 };
 
-constexpr size_t kCountOffset = sizeof(void*);  // The reference counts follow the pointer to the vtable.
-
 PyObject* impl_getter;  // The descriptor of UntypedStorage._cdata. It is set once the layout is known.
 size_t fields_offset;
 
@@ -99,18 +97,9 @@ PyObject* swap_storages(PyObject*, PyObject* const* arguments, Py_ssize_t count)
   Py_RETURN_NONE;
 }
 
-// Stands in for torch._C._storage_Use_Count, which a CPU build of torch 2.6 lacks.
-PyObject* storage_use_count(PyObject*, PyObject* address) {
-  const char* impl = static_cast<char*>(PyLong_AsVoidPtr(address));
-  if (!impl) return PyErr_Occurred() ? nullptr : PyErr_Format(PyExc_ValueError, "The address is null.");
-  const auto* count = reinterpret_cast<const uint32_t*>(impl + kCountOffset);
-  return PyLong_FromUnsignedLong(__atomic_load_n(count, __ATOMIC_ACQUIRE));
-}
-
 PyMethodDef swap_functions[] = {
     method("learn_storage_layout", learn_storage_layout, METH_VARARGS),
     method("swap_storages", swap_storages, METH_FASTCALL),
-    method("storage_use_count", storage_use_count, METH_O),
     {},
 };
 
