@@ -38,8 +38,9 @@ def soak(arguments: argparse.Namespace) -> tuple[int, int]:
             chain.check_running()
         if kills < arguments.kills and messages() >= (kills + 1) * arguments.messages / arguments.kills:
             chain = chains.pop(rng.randrange(len(chains)))
-            chain.end(victim=rng.randrange(len(ROLES)))
-            ended, kills = ended + chain.messages, kills + 1
+            alone = rng.random() < 0.2 or arguments.kills - kills < len(ROLES)
+            kills += chain.end(victim=rng.randrange(len(ROLES)), alone=alone)
+            ended += chain.messages
             if rng.random() < 0.05:
                 torchshare.trim()
             chains.append(Chain(rng, arguments.namespaces))

@@ -121,22 +121,28 @@ class Chain:
         elif time.monotonic() > self._progress[1] + PATIENCE_S:
             raise Failure(f"a chain has carried nothing for {PATIENCE_S} s")
 
-    def end(self, victim: int | None) -> None:
-        """Kill the process in that place, or else let the sender stop. Then settle the account."""
+    def end(self, victim: int | None, *, alone: bool = True) -> int:
+        """Kill the process in that place, or else let the sender stop. Then settle the account.
+
+        Unless the victim is `alone`, those that feed it are killed too. Returns how many a kill has ended.
+        """
+        kills, victims = 0, [] if victim is None else range(victim if alone else 0, victim + 1)
+        for place in victims:
+            self.processes[place].kill()
         if victim is None:
             self._stopping[0] = 1
-        else:
-            self.processes[victim].kill()
         for link in self.links[: victim or 0]:
             link.abandoned[0] = 1
         for place, process in enumerate(self.processes):
             process.join(PATIENCE_S)
             if process.exitcode is None:
                 raise Failure(f"a {process.name} hangs")
-            if process.exitcode not in (0, -9 if place == victim else 0):
+            if process.exitcode not in (0, -9 if place in victims else 0):
                 raise Failure(f"a {process.name} ended with status {process.exitcode}")
+            kills += process.exitcode == -9
             process.close()
         for number, link in list(enumerate(self.links))[victim or 0 :]:
             # A queue's put is complete only once its feeder has written, which a killed sender never tells.
             if link.received[0] < link.sent[0] and not (link.queue and number == victim):
                 raise Failure(f"{link.sent[0]} messages were sent, and {link.received[0]} arrived")
+        return kills
