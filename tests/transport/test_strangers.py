@@ -123,9 +123,9 @@ import torchshare
 
 def serve():
     client = clients.pop()
-    client("(large := torch.ones(32 << 20).share_memory_()) is None")
+    client("(large := torch.ones(4 << 20).share_memory_()) is None")
     tensor = client("torch.ones(3)")
-    assert heaps()[-1] >= 128
+    assert heaps()[-1] >= 16
     return client, tensor
 
 client, tensor = serve()
@@ -154,7 +154,12 @@ writer.send(tensor)
 del tensor
 client.end()
 assert reader.recv().tolist() == [1, 1, 1]
-work_until(lambda: len(heaps()) == 1 and torchshare._heap.family.home().shelved(identity) is None)
+
+def is_shelved():
+    descriptor = torchshare._heap.family.home().shelved(identity)
+    return descriptor is not None and not os.close(descriptor)
+
+work_until(lambda: len(heaps()) == 1 and not is_shelved())
 """
     run_script(STRANGERS + source)
 
