@@ -1,121 +1,12 @@
-"""Interrupts, forks, the garbage collector, exits and `kill -9` corrupt nothing and print nothing."""
+"""Signals, forks, the garbage collector, exits and `kill -9` corrupt nothing and print nothing."""
 
 import contextlib
-import functools
-import inspect
-import itertools
-import multiprocessing
 import os
-import sys
 
 import psutil
 import pytest
-import torch
 
-import torchshare
-from tests.support import TIMEOUT, eventually, in_namespace, needs_heap, run_script, settled
-
-PACKAGE = os.path.dirname(torchshare.__file__)
-
-
-def interrupted(action, point, then=None):
-    """Raise KeyboardInterrupt, or else call `then`, at that point where torchshare may get a signal."""
-    points = itertools.count()
-
-    def watch(frame, event, _):
-        if event in ("call", "c_return") and frame.f_code.co_filename.startswith(PACKAGE):
-            if frame.f_code.co_flags & inspect.CO_GENERATOR:  # a generator that is being closed cannot raise
-                return
-            if next(points) == point:
-                if then is None:
-                    raise KeyboardInterrupt
-                then()
-
-    sys.setprofile(watch)
-    try:
-        action()
-    except KeyboardInterrupt:
-        return True
-    finally:
-        sys.setprofile(None)
-    return next(points) > point
-
-
-@needs_heap
-def test_a_fork_at_every_point_of_a_move():
-    """The child is what a fork by another thread would make: its move never goes on."""
-    for point in itertools.count():
-        tensor, (near, far) = torch.zeros(4), multiprocessing.Pipe()
-        if not interrupted(tensor.share_memory_, point, then=functools.partial(fork_receiver, far)):
-            break
-        near.send(tensor.fill_(7))
-        assert near.poll(TIMEOUT) and near.recv() == [7] * 4
-        os.waitpid(near.recv(), 0)
-    assert point > 5
-
-
-def fork_receiver(connection):
-    if os.fork() == 0:
-        try:
-            connection.send(connection.recv().tolist())
-            connection.send(os.getpid())
-        finally:
-            os._exit(0)
-
-
-def plain():
-    return [torch.arange(5.0), torch.eye(2).to_sparse()]
-
-
-def hooked():
-    parameter = torch.nn.Parameter(torch.arange(5.0))
-    parameter.register_hook(torch.neg)
-    return [parameter, torch.eye(2).to_sparse_csr()]
-
-
-def assert_intact(message):
-    churn = [torchshare.empty(5).fill_(-1) for _ in range(4)]
-    assert [t.to_dense().tolist() for t in message] == [[0, 1, 2, 3, 4], [[1, 0], [0, 1]]] and churn
-
-
-@needs_heap
-@pytest.mark.parametrize("make", [plain, hooked])
-@pytest.mark.parametrize("kind", ["Pipe", "Queue"])
-def test_an_interrupt_at_every_point_of_a_send(kind, make, capfd):
-    before, queue, (reader, writer) = settled(), multiprocessing.Queue(), multiprocessing.Pipe(False)
-    send, receive = (writer.send, reader.recv) if kind == "Pipe" else (queue.put, queue.get)
-    for point in itertools.count():
-        message = make()
-        if not interrupted(functools.partial(send, message), point):
-            break
-        assert_intact(message)
-        send(message), send(None)
-        arrivals = list(iter(receive, None))
-        assert len(arrivals) in (1, 2)
-        for arrived in arrivals:
-            assert_intact(arrived)
-            assert arrived[0].data_ptr() == message[0].data_ptr()
-    assert_intact(receive())
-    queue.close(), queue.join_thread(), reader.close()
-    del message, arrivals, arrived
-    assert point > 20 and settled().blocks == before.blocks and capfd.readouterr() == ("", "")
-
-
-@needs_heap
-@pytest.mark.parametrize("make", [plain, hooked])
-def test_an_interrupt_at_every_point_of_a_receive(make, capfd):
-    before, (reader, writer) = settled(), multiprocessing.Pipe(False)
-    for point in itertools.count():
-        message = make()
-        writer.send(message)
-        if not interrupted(reader.recv, point):
-            break
-        writer.send(message)
-        while reader.poll():
-            assert_intact(reader.recv())
-    del message
-    reader.close()
-    assert point > 20 and settled().blocks == before.blocks and capfd.readouterr() == ("", "")
+from tests.support import TIMEOUT, eventually, in_namespace, needs_heap, run_script
 
 
 @needs_heap

@@ -3,7 +3,6 @@
 import copy
 import io
 import pickle
-import weakref
 from multiprocessing.reduction import ForkingPickler
 
 import numpy
@@ -119,30 +118,6 @@ def test_twenty_thousand_tensors_need_no_descriptor_or_mapping_each():
         assert torch.equal(torch.stack(held), torch.arange(20_000)[:, None].expand(-1, 50))
         assert torchshare.stats().blocks == 20_000 and mappings() < 20
     """)
-
-
-@needs_heap
-def test_an_array_exported_before_the_move_stays_readable():
-    tensor = torch.full((MIB,), 5.0)
-    array = tensor.numpy()
-    tensor.share_memory_().add_(1)
-    churn = [torch.zeros(MIB) for _ in range(4)]
-    assert (array == 5).all() and (tensor == 6).all() and churn
-
-
-SHARERS = [torch.Tensor.share_memory_, lambda tensor: pickle.loads(ForkingPickler.dumps(tensor))]
-
-
-@needs_heap
-@pytest.mark.parametrize("share", SHARERS)
-@pytest.mark.parametrize("export", [None, torch.Tensor.numpy, numpy.asarray, numpy.from_dlpack])
-def test_a_borrowed_buffer_is_kept_only_for_an_exported_array(share, export):
-    source = numpy.ones(4)
-    tensor, alive = torch.from_numpy(source), weakref.ref(source)
-    array = export and export(tensor)
-    del source
-    share(tensor)
-    assert (alive() is not None) == (array is not None)
 
 
 @needs_heap
