@@ -65,7 +65,8 @@ class Message:
             return self.pins.pin(hold)
         pins = native.new_pins(self.route.channel, None, None)
         ticket = pins.pin(hold)
-        make_reachable(pins)
+        if not native.is_dumpable():
+            make_reachable(pins)
         pins.commit()
         return ticket
 
@@ -98,10 +99,9 @@ class Message:
 
 
 def make_reachable(pins: Pins) -> None:
-    """Let a receiver outside the family find the heaps of the tickets, also where /proc hides them."""
-    if not native.is_dumpable():
-        for heap in {hold.heap for hold in pins.holds()}:
-            family.make_reachable(heap)
+    """Let a receiver outside the family find the tickets' heaps, for a process that /proc does not show."""
+    for heap in {hold.heap for hold in pins.holds()}:
+        family.make_reachable(heap)
 
 
 class _Thread(threading.local):

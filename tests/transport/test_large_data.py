@@ -1,4 +1,4 @@
-"""Large arrays and pickles go through the heap on a queue's own pipe, and arrive as they do on stock Python."""
+"""Large arrays and pickles go through the heap on a queue's own pipe, and arrive as on stock Python."""
 
 import itertools
 import multiprocessing
@@ -59,9 +59,11 @@ VIEWS = {
 
 def facts(array):
     flags = array.flags
-    content = array.tolist() if array.dtype.kind in "OVgG" or array.dtype.char in "gG" else array.tobytes()
+    # The padding within an element is no part of its value.
+    fields = [numpy.asarray(array[name]) for name in array.dtype.names or ()] or [array]
+    content = [field.tolist() if field.dtype.char in "OgG" else field.tobytes() for field in fields]
     form = type(array), array.dtype, array.dtype.metadata, array.shape, flags.c_contiguous, flags.f_contiguous
-    return *form, flags.writeable, flags.aligned, content if type(content) is bytes else repr(content)
+    return *form, flags.writeable, flags.aligned, content
 
 
 def through_the_heap(obj):

@@ -62,7 +62,7 @@ messages = st.recursive(leaves, lambda inner: st.builds(combine, kinds, st.lists
 def test_finds_what_pickling_will_meet(search, example):
     message, *expected = example
     found = search(message, scan.actions, scan.BUDGET)
-    assert [sorted(map(id, group)) for group in found[:2]] == [sorted(map(id, group)) for group in expected]
+    assert [sorted(map(id, group)) for group in found] == [sorted(map(id, group)) for group in expected]
 
 
 @BOTH

@@ -39,10 +39,9 @@ def for_failure(route: Route, obj: Any, error: Exception) -> Envelope | None:
 
 
 def seal(route: Route, obj: Any, data: bytes) -> bytes:
-    """Put a pickle into an envelope, if its reader needs the label and torchshare may fail to load it."""
-    count = CARGOES[route.cargo or ""].labels
-    if count and b"torchshare" in data and type(obj) is tuple:
-        return pickle.dumps(Envelope(route.cargo or "", obj[:count], data))
+    """Put a pickle into an envelope, if torchshare may fail to load it. The cargo is one with labels."""
+    if b"torchshare" in data and type(obj) is tuple and route.cargo is not None:
+        return pickle.dumps(Envelope(route.cargo, obj[: CARGOES[route.cargo].labels], data))
     return data
 
 
@@ -121,3 +120,4 @@ CARGOES = {
     "results": Cargo(2, _refused_result, lambda error: ((False, error),)),
     "batches": Cargo(1, _failed_batch, lambda failure: (_wrapped(failure),)),
 }
+LABELLED = {name for name, cargo in CARGOES.items() if cargo.labels}

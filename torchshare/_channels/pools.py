@@ -16,7 +16,7 @@ Method = Callable[..., Any]
 def _ready(pool: object, function: Any, arguments: object) -> Any:
     """Move what the task will send. Its function comes first, so that can bring what the arguments need."""
     found = scan((function, arguments), actions, BUDGET)
-    if not (found[0] or found[1]) or _runs_on_threads(pool):
+    if not any(found) or _runs_on_threads(pool):
         return function
     return prepare(found, function, refuse=False, waits=True)
 

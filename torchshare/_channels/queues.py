@@ -5,8 +5,6 @@ handing the GIL to the feeder and back costs more than all the rest of a small s
 message itself where nobody can tell, and writes it if the feeder is idle and the pipe has room.
 """
 
-import copyreg
-import pickle
 import select
 import threading
 import types
@@ -14,18 +12,16 @@ from collections.abc import Callable
 from multiprocessing import queues
 from multiprocessing.queues import JoinableQueue, Queue
 from queue import Empty, Full
-from typing import Any, NoReturn
+from typing import Any
 
 from .. import _diagnose
 from .._extension import native
-from .._message import Message, Route
-from .._reducers import Reducer
-from .._reducers.table import Table, registered
+from .._message import Message
 from .._system import interrupts
 from ..errors import TorchShareError
-from . import connections, envelope, routes, sending
+from . import connections, routes, sending
 from .feeder import REPORTS_BY_PRINTING
-from .scan import BUDGET, Found, actions, pickles_by_default, prepare, scan
+from .scan import BUDGET, actions, prepare, scan
 
 Method = Callable[..., Any]
 
@@ -44,17 +40,15 @@ def put(stock: Method) -> Method:
         if self._closed or self._on_queue_feeder_error is not REPORTS_BY_PRINTING:
             return stock(self, obj, block, timeout)
         if native is None or type(self) not in (Queue, JoinableQueue):
-            found = scan(obj, actions, BUDGET)
             ready = not self.full() or (block and timeout is None)
-            return stock(self, _prepared(self, obj, found) if ready else obj, block, timeout)
+            return stock(self, _prepared(self, obj) if ready else obj, block, timeout)
         reservation = native.new_reservation(self, self._unfinished_tasks if counts_tasks else None)
         try:
             if not reservation.take(block, timeout):
                 raise Full
-            _, _, is_small = found = scan(obj, actions, BUDGET)
-            message = _encode_unnoticed(self, obj) if is_small else None
+            message = _encode_unnoticed(self, obj)
             if message is None or not reservation.write(message.data, message.pins):
-                item = message or _prepared(self, obj, found)
+                item = message or _prepared(self, obj)
                 if self._thread is None:
                     _start_feeder(self)
                 reservation.hand_over(item)
@@ -71,46 +65,23 @@ def _start_feeder(queue: Any) -> None:
             queue._start_thread()
 
 
-def _not_plain(*_: object) -> NoReturn:
-    raise pickle.PicklingError
-
-
-class _PlainOnly(Table):
-    """A table for a pickler that stops before it would run any code of the program."""
-
-    def __missing__(self, cls: type) -> Reducer:
-        if cls in registered or cls in copyreg.dispatch_table or not pickles_by_default(cls):
-            _not_plain()
-        return self.default
-
-
-_PLAIN_MAKERS = *sending.MAKERS[:2], _not_plain
-
-
 def _encode_unnoticed(queue: Any, obj: object) -> Message | None:
-    """The message for `obj`, or None if the feeder has to encode it. It then meets any error again."""
-    writer, pickler = queue._writer, _module._ForkingPickler
-    if not (
-        sending.is_ours(pickler) and routes.is_standard(writer) and queue._send_bytes == writer.send_bytes
+    """The message for `obj`, or None if the feeder has to encode it."""
+    writer = queue._writer
+    if (
+        len(queue._buffer) < _MOST_ENCODED_AHEAD
+        and sending.is_ours(_module._ForkingPickler)
+        and routes.is_standard(writer)
+        and queue._send_bytes == writer.send_bytes
     ):
-        return None
-    if len(queue._buffer) >= _MOST_ENCODED_AHEAD or hasattr(pickler, "reducer_override"):
-        return None
-    route: Route = routes.of_queue(writer, "items")
-    try:
-        message = sending.run_new(sending.new_message(route, _PlainOnly(), _PLAIN_MAKERS), obj)
-    except (pickle.PicklingError, AttributeError, RecursionError, TorchShareError) as error:
-        if error.args:  # The error of _not_plain has none, and is too common for this check.
-            interrupts.reraise(error)
-        return None
-    if route.cargo != "items":
-        message.data = envelope.seal(route, obj, message.data)
-    return message
+        return sending.encode_plain(obj, routes.of_queue(writer, "items"))
+    return None
 
 
-def _prepared(queue: Any, obj: Any, found: Found) -> Any:
+def _prepared(queue: Any, obj: Any) -> Any:
     """What the feeder is to pickle, with its storages moved."""
-    if not (found[0] or found[1]):
+    found = scan(obj, actions, BUDGET)
+    if not any(found):
         return obj
     waits = bool(queue._buffer)
     if routes.of(queue._writer).cargo == "batches":  # A DataLoader's worker must not raise.

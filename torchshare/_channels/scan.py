@@ -18,24 +18,22 @@ from torch.nn import Module, RNNBase
 
 from .._extension import native
 from .._heap import family
-from .._reducers import live, module, storage, tensor
+from .._reducers import kinds, live, module, storage, tensor
 from .._reducers.local import Local
 from .._reducers.table import registered
 from .._system import interrupts
 from ..errors import TorchShareError
 
 SKIP, REPORT, OPEN_ITEMS, OPEN_ATTRIBUTES = range(4)
+PLAIN = 4  # It is added to the action of a class whose pickling runs no code of the program.
 BUDGET = 1 << 17  # objects looked at
 
-# What is within lists, tuples and dicts alone; what is behind attributes; and whether the message is small.
-# Its size is known only if the scan has skipped no object in it.
-Found = tuple[Sequence[Any], Sequence[Any], bool]
+# What is within lists, tuples and dicts alone, and what is behind attributes.
+Found = tuple[Sequence[Any], Sequence[Any]]
 
 _PICKLING = ("__reduce_ex__", "__reduce__", "__getstate__", "__getnewargs__", "__getnewargs_ex__")
 # These pickle all of their items or attributes.
 _TRANSPARENT = (object, tuple, list, dict, collections.OrderedDict, collections.defaultdict, Module, RNNBase)
-_DEFAULT_PICKLING = object.__reduce_ex__, object.__reduce__, object.__getstate__
-_PLAIN_LOOKUPS = object.__getattribute__, tuple.__getattribute__
 _HEAP_TYPE = 1 << 9
 _MAX_CLASSES = 1024
 
@@ -44,7 +42,8 @@ class _Actions(dict[type, int]):
     def __missing__(self, cls: type) -> int:
         if len(self) >= _MAX_CLASSES:  # classes made at run time must be able to die
             self.clear()
-        action = self[cls] = _action_for(cls)
+        action = _action_for(cls)
+        self[cls] = action = action | PLAIN * _is_plain(cls, action)
         return action
 
 
@@ -67,21 +66,21 @@ def _pickles_its_own_way(cls: type) -> bool:
     return bool(methods - {"__getnewargs__"} if "_fields" in vars(cls) else methods)
 
 
-def pickles_by_default(cls: Any) -> bool:
-    """Whether pickling an instance, and the name of its class, runs no code of the program."""
-    if cls is collections.OrderedDict:
+def _is_plain(cls: Any, action: int) -> bool:
+    if cls in (Tensor, collections.OrderedDict, types.FunctionType, type):  # The last two go by name.
         return True
-    ordinary = cls.__getattribute__ in _PLAIN_LOOKUPS and not hasattr(cls, "__getattr__")
     return (
-        ordinary
+        (action == OPEN_ATTRIBUTES or (action == OPEN_ITEMS and issubclass(cls, tuple)))
         and type(cls) in (type, abc.ABCMeta)
-        and (cls.__reduce_ex__, cls.__reduce__, cls.__getstate__) == _DEFAULT_PICKLING
-        and (actions[cls] == OPEN_ATTRIBUTES or (actions[cls] == OPEN_ITEMS and issubclass(cls, tuple)))
+        and cls.__getattribute__ in (object.__getattribute__, tuple.__getattribute__)
+        and not hasattr(cls, "__getattr__")
+        and not any(vars(base).get("__slots__") for base in cls.__mro__)
+        and kinds.inherited(cls) is None
     )
 
 
 def scan_in_python(root: object, actions: Mapping[type, int], budget: int) -> Found:
-    """The twin of csrc/python/scan.cpp. Without the extension nobody asks whether a message is small."""
+    """The twin of csrc/python/scan.cpp."""
     found: tuple[list[Any], list[Any]] = [], []
     opened: list[tuple[Any, bool]] = [((root,), False)]
     seen: dict[int, object] = {}
@@ -90,7 +89,7 @@ def scan_in_python(root: object, actions: Mapping[type, int], budget: int) -> Fo
             budget -= 1
             if budget < 0:
                 break
-            action = actions[type(item)]
+            action = actions[type(item)] & ~PLAIN
             if action == REPORT:
                 found[indirect].append(item)
             elif action != SKIP and id(item) not in seen:
@@ -98,7 +97,7 @@ def scan_in_python(root: object, actions: Mapping[type, int], budget: int) -> Fo
                 behind = action == OPEN_ATTRIBUTES
                 content = object.__getattribute__(item, "__dict__") if behind else item
                 opened.append((_items(content, budget), indirect or behind))
-    return (*found, False)
+    return found
 
 
 def _items(container: Any, most: int) -> Sequence[Any]:

@@ -16,10 +16,11 @@ the program has replaced is still used. Its messages are committed before they a
 fails on its way stays until its channel is closed.
 """
 
+import copyreg
 import io
 import pickle
 from multiprocessing.reduction import ForkingPickler
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -30,13 +31,27 @@ from .._message import Message, Route, make_reachable, thread
 from .._reducers import arrays, dense, sparse, tensor, trailer
 from .._reducers.table import Table, registered
 from .._system import interrupts
-from . import envelope, routes
+from ..errors import TorchShareError
+from . import envelope, routes, scan
 
-MAKERS = dense.make_dense, sparse.make_sparse, tensor.reduce_tensor
+
+class Rules(NamedTuple):
+    """What the extension pickles by. csrc/python/pins.cpp reads the fields by their position."""
+
+    make_dense: Any = dense.make_dense
+    make_sparse: Any = sparse.make_sparse
+    reduce_tensor: Any = tensor.reduce_tensor  # For a tensor that is more than its data.
+    actions: Any = scan.actions
+    registered: Any = registered
+    copyreg_table: Any = copyreg.dispatch_table
+
+
+_RULES = Rules()
 
 _STOCK_DUMPS = getattr(ForkingPickler.dumps, "__func__", None)
 if getattr(_STOCK_DUMPS, "__module__", None) != ForkingPickler.__module__:  # It was replaced before.
     _STOCK_DUMPS = object()
+_PICKLERS_METHODS = vars(ForkingPickler)
 _new, _set_up, _dump = pickle.Pickler.__new__, pickle.Pickler.__init__, pickle.Pickler.dump
 
 
@@ -46,15 +61,42 @@ def send(writer: Any, obj: object, route: Route, pickler: Any, lock: Any = None)
 
 
 def encode(obj: object, route: Route, pickler: Any = ForkingPickler) -> Message:
+    if not is_ours(pickler):
+        return _encode_by(pickler, obj, route)
+    return encode_plain(obj, route) or _encode_by(None, obj, route)
+
+
+def encode_plain(obj: object, route: Route) -> Message | None:
+    """The message for `obj`, if that is small and its pickling runs no code of the program. Else None."""
+    if native is None or route.remote or "reducer_override" in _PICKLERS_METHODS:
+        return None
+    pins = native.new_pins(route.channel, family.home(), _RULES)
     try:
-        message = _pickle(obj, route) if is_ours(pickler) else _pickle_by(pickler, obj, route)
+        data = pins.dumps_plain(obj)
+    except (pickle.PicklingError, AttributeError, RecursionError, TorchShareError) as error:
+        interrupts.reraise(error)
+        return None  # The pickler in Python meets it again, and can say where in `obj` it is.
+    if data is None:
+        return None
+    message = Message(route, pins)
+    message.data = data
+    if pins:
+        _after_pinning(pins)
+        if route.cargo in envelope.LABELLED:
+            message.data = envelope.seal(route, obj, data)
+    return message
+
+
+def _encode_by(pickler: Any, obj: object, route: Route) -> Message:
+    try:
+        message = _pickle(obj, route) if pickler is None else _pickle_by(pickler, obj, route)
     except Exception as error:
         interrupts.reraise(error)
         if (failure := envelope.for_failure(route, obj, error)) is None:
             raise
         return _pickle(failure, route)
-    if route.cargo is not None:
-        arrays.take_off_the_pipe(message)
+    arrays.take_off_the_pipe(message)
+    if route.cargo in envelope.LABELLED:
         message.data = envelope.seal(route, obj, message.data)
     return message
 
@@ -74,12 +116,12 @@ def write(message: Message, writer: Any, lock: Any = None) -> None:
         return writer.send_bytes(data)
 
 
-def new_message(route: Route, table: Table, makers: tuple[Any, ...] = MAKERS) -> Message:
+def new_message(route: Route, table: Table) -> Message:
     """A message for the pickler that has this table. Plain tensors get the native reducer."""
     message = Message(route)
     message.table = table
     if native is not None:
-        message.pins = pins = native.new_pins(route.channel, family.home(), makers)
+        message.pins = pins = native.new_pins(route.channel, family.home(), _RULES)
         if table.get(Tensor, registered.get(Tensor)) is tensor.reduce_tensor and not route.remote:
             table[Tensor] = pins.reduce
     return message
@@ -100,24 +142,23 @@ def run(message: Message, pickler: Any, buffer: io.BytesIO, obj: object) -> None
     thread.message = outer
     message.data = buffer.getvalue()
     if message.pins:
-        make_reachable(message.pins)
-        kept.review_if_due()
+        _after_pinning(message.pins)
 
 
-def run_new(message: Message, obj: object) -> Message:
-    """Like `run`, with a new ForkingPickler."""
-    buffer = io.BytesIO()
-    pickler: Any = _new(ForkingPickler)
-    _set_up(pickler, buffer)
-    pickler.dispatch_table = message.table
-    run(message, pickler, buffer, obj)
-    return message
+def _after_pinning(pins: Any) -> None:
+    if not native.is_dumpable():
+        make_reachable(pins)
+    kept.review_if_due()
 
 
 def _pickle(obj: object, route: Route) -> Message:
-    message = new_message(route, Table())
+    message, buffer = new_message(route, Table()), io.BytesIO()
+    pickler: Any = _new(ForkingPickler)
+    _set_up(pickler, buffer)
+    pickler.dispatch_table = message.table
     try:
-        return run_new(message, obj)
+        run(message, pickler, buffer, obj)
+        return message
     except Exception as error:
         _diagnose.add_path(error, obj, message)
         raise

@@ -27,7 +27,6 @@ _LEAST_BYTES = 32 << 20
 _COPIED_BYTES_PER_SECOND = 1 << 30
 
 _lock = forks.lock()
-_left = 0  # The least that has been kept since the last review.
 _worth = _LEAST_BYTES  # A review takes about as long as moving this much did.
 
 
@@ -37,15 +36,12 @@ def total() -> int:
 
 
 def review_if_due() -> None:
-    global _left
-    if (now := total()) < _left:
-        _left = now
-    elif now - _left >= _worth:
+    if native is not None and native.kept_growth() >= _worth:
         review()
 
 
 def review() -> None:
-    global _left, _worth
+    global _worth
     if total() == 0 or tensors.COUNT_AT < 0:
         return
     with _lock, torch._C.DisableTorchFunction():
@@ -53,7 +49,7 @@ def review() -> None:
         for users in _users_of_storages_that_keep():
             if users.are_all_explained():
                 vars(users.storage).pop(_KEPT, None)
-        _left = total()
+        native.restart_kept_growth()
         _worth = max(_LEAST_BYTES, int((time.thread_time() - start) * _COPIED_BYTES_PER_SECOND))
 
 

@@ -14,7 +14,10 @@ from typing import Any
 def reraise(error: BaseException) -> None:
     """Raise `error` again if it comes from a signal handler."""
     if threading.current_thread() is threading.main_thread() and _comes_from_handler(error):
-        raise error
+        try:
+            raise error
+        finally:
+            del error  # Its traceback holds this frame, and the cycle would keep the message's tensors.
 
 
 def _comes_from_handler(error: BaseException) -> bool:

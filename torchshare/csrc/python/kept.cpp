@@ -4,6 +4,7 @@
 // Python.h comes first.
 #include <structmember.h>
 
+#include <algorithm>
 #include <unordered_map>
 
 namespace torchshare::python {
@@ -19,9 +20,10 @@ struct KeptObject {
 
 PyTypeObject* kept_type;
 uint64_t kept_total = 0;
+uint64_t least_total = 0;  // since restart_kept_growth()
 
 void kept_dealloc(KeptObject* self) {
-  kept_total -= self->length;
+  least_total = std::min(least_total, kept_total -= self->length);
   Py_DECREF(self->memory);
   // In a loop, since a recursion could be too deep.
   for (PyObject* next = self->earlier; next;) {
@@ -32,6 +34,13 @@ void kept_dealloc(KeptObject* self) {
 }
 
 PyObject* kept_bytes(PyObject*, PyObject*) { return PyLong_FromUnsignedLongLong(kept_total); }
+
+PyObject* kept_growth(PyObject*, PyObject*) { return PyLong_FromUnsignedLongLong(kept_total - least_total); }
+
+PyObject* restart_kept_growth(PyObject*, PyObject*) {
+  least_total = kept_total;
+  Py_RETURN_NONE;
+}
 
 using Counts = std::unordered_map<PyObject*, Py_ssize_t>;
 
@@ -75,6 +84,8 @@ PyMemberDef kept_members[] = {{"moved_for", T_PYSSIZET, offsetof(KeptObject, mov
 PyType_Slot kept_slots[] = {slot(Py_tp_dealloc, kept_dealloc), {Py_tp_members, kept_members}, {}};
 PyMethodDef kept_functions[] = {
     method("kept_bytes", kept_bytes, METH_NOARGS),
+    method("kept_growth", kept_growth, METH_NOARGS),
+    method("restart_kept_growth", restart_kept_growth, METH_NOARGS),
     method("instances", instances, METH_O),
     {},
 };

@@ -3,6 +3,8 @@
 
 #include <pthread.h>
 
+#include "plain.h"
+
 namespace torchshare::python {
 namespace {
 
@@ -11,9 +13,13 @@ uint64_t fork_count = 0;
 struct PinsObject {
   PyObject_HEAD
   Pins pins;
-  PyObject* heap;    // where storages move to, or None
-  PyObject* makers;  // make_dense, make_sparse, and the reducer for a tensor that is not plain
+  PyObject* heap;   // where storages move to, or None
+  PyObject* rules;  // a Rules tuple of _channels/sending.py
 };
+
+enum Rule { kMakeDense, kMakeSparse, kReduceTensor, kActions, kRegistered, kCopyregTable };
+
+PyObject* rule(const PinsObject* self, Rule which) { return PyTuple_GetItem(self->rules, which); }
 
 PyTypeObject* pins_type;
 
@@ -66,12 +72,14 @@ void share_plain(PyObject* heap, PyObject* tensor, Shared& shared) {
   shared.kind = kind;
 }
 
-Owned reduce(PinsObject* self, PyObject* tensor) {
+// Returns nothing for a tensor that is not plain.
+Owned reduce_plain(void* context, PyObject* tensor) {
+  auto* self = static_cast<PinsObject*>(context);
   Shared shared;
   share_plain(self->heap, tensor, shared);
-  if (shared.kind == Plain::No) return call(PyTuple_GetItem(self->makers, 2), tensor);
+  if (shared.kind == Plain::No) return {};
   if (shared.kind == Plain::Dense) {
-    return tuple_of(PyTuple_GetItem(self->makers, 0), view_of(self->pins, tensor, shared.blocks[0]));
+    return tuple_of(rule(self, kMakeDense), view_of(self->pins, tensor, shared.blocks[0]));
   }
   const Owned views(PyTuple_New(shared.count));
   for (int at = 0; at < shared.count; ++at) {
@@ -79,12 +87,25 @@ Owned reduce(PinsObject* self, PyObject* tensor) {
   }
   const bool coo = shared.count == 2;
   const Owned coalesced = coo ? call_method(tensor, NAME("is_coalesced")) : Owned::borrow(Py_False);
-  return tuple_of(PyTuple_GetItem(self->makers, 1),
+  return tuple_of(rule(self, kMakeSparse),
                   tuple_of(PyTuple_GetItem(shared.layout, 0), views, sizes_of(tensor), coalesced));
 }
 
 PyObject* pins_reduce(PinsObject* self, PyObject* tensor) {
-  return entry([&] { return reduce(self, tensor).release(); });
+  return entry([&] {
+    Owned reduced = reduce_plain(self, tensor);
+    return reduced ? reduced.release() : call(rule(self, kReduceTensor), tensor).release();
+  });
+}
+
+PyObject* pins_dumps_plain(PinsObject* self, PyObject* root) {
+  return entry([&] {
+    PyObject* registered = rule(self, kRegistered);
+    // A reducer that another library has registered for tensors has to be called.
+    if (PyDict_GetItem(registered, torch().tensor_type) != rule(self, kReduceTensor)) Py_RETURN_NONE;
+    return PlainPickler::dumps(root, {rule(self, kActions), registered, rule(self, kCopyregTable), reduce_plain, self})
+        .release();
+  });
 }
 
 PyObject* pins_pin(PinsObject* self, PyObject* hold) {
@@ -117,7 +138,7 @@ int pins_bool(PinsObject* self) { return !self->pins.empty(); }
 void pins_dealloc(PinsObject* self) {
   self->pins.~Pins();
   Py_DECREF(self->heap);
-  Py_DECREF(self->makers);
+  Py_DECREF(self->rules);
   destroy(object(self));
 }
 
@@ -128,7 +149,7 @@ PyObject* new_pins(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
     if (!self) throw Raised();
     new (&self->pins) Pins(channel_named(arguments[0]));
     self->heap = Py_NewRef(arguments[1]);
-    self->makers = Py_NewRef(arguments[2]);
+    self->rules = Py_NewRef(arguments[2]);
     return object(self);
   });
 }
@@ -142,8 +163,26 @@ PyObject* share_if_plain(PyObject*, PyObject* const* arguments, Py_ssize_t count
   });
 }
 
+// The __missing__ of a dispatch table. If the table's find() raises, the reducer that this returns does.
+PyObject* find_or_defer(PyObject* table, PyObject* type) {
+  PyObject* reducer = PyObject_CallMethodObjArgs(table, NAME("find"), type, nullptr);
+  if (reducer || !PyErr_ExceptionMatches(PyExc_KeyError)) return reducer;
+  static PyMethodDef raiser = method("raise", +[](PyObject* error, PyObject*) -> PyObject* {
+    PyErr_SetObject(object(Py_TYPE(error)), error);
+    return nullptr;
+  }, METH_O);
+  PyObject *kind, *error, *traceback;
+  PyErr_Fetch(&kind, &error, &traceback);
+  PyErr_NormalizeException(&kind, &error, &traceback);
+  if (traceback) PyException_SetTraceback(error, traceback);
+  reducer = PyCFunction_NewEx(&raiser, error, nullptr);
+  for (PyObject* each : {kind, error, traceback}) Py_XDECREF(each);
+  return reducer;
+}
+
 PyMethodDef pins_methods[] = {
     method("reduce", pins_reduce, METH_O),
+    method("dumps_plain", pins_dumps_plain, METH_O),
     method("pin", pins_pin, METH_O),
     method("commit", pins_commit, METH_NOARGS),
     method("cancel", pins_cancel, METH_NOARGS),
@@ -205,7 +244,12 @@ Pins& as_pins(PyObject* self) {
 int add_pins(PyObject* module) {
   pthread_atfork(nullptr, nullptr, [] { fork_count += 1; });
   pins_type = add_type(module, "torchshare._native.Pins", sizeof(PinsObject), pins_slots);
-  return pins_type ? PyModule_AddFunctions(module, pins_functions) : -1;
+  if (!pins_type || !PlainPickler::set_up(module) || PyModule_AddFunctions(module, pins_functions) < 0) return -1;
+  static PyMethodDef missing = method("find_or_defer", find_or_defer, METH_O);
+  PyObject* descriptor = PyDescr_NewMethod(&PyDict_Type, &missing);
+  const int status = PyModule_AddObjectRef(module, missing.ml_name, descriptor);
+  Py_XDECREF(descriptor);
+  return status;
 }
 
 }  // namespace torchshare::python

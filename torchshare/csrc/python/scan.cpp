@@ -1,6 +1,6 @@
 // The bounded search through a message for objects of interest. _channels/scan.py describes it, and has
 // its twin for when this extension is missing.
-#include "module.h"
+#include "scan.h"
 // Python.h comes first.
 #include <new>
 #include <unordered_set>
@@ -9,41 +9,40 @@
 namespace torchshare::python {
 namespace {
 
-enum Action : long { kSkip, kReport, kOpenItems, kOpenAttributes };
-
 // A message up to this size is quick to pickle, and fits a pipe. Each object counts for a few bytes.
 constexpr Py_ssize_t kSmallBytes = 32 << 10, kBytesPerObject = 16, kBytesPerReport = 96;
+constexpr Py_ssize_t kSmallObjects = kSmallBytes / kBytesPerObject;
 
 class Scan {
  public:
-  Scan(PyObject* actions, Py_ssize_t budget) : actions_(actions), budget_(budget), whole_budget_(budget) {}
-
-  // Breadth first, so that one large branch cannot use up the budget of what is near the top.
-  PyObject* run(PyObject* root) {
-    bool ok = false;
-    try {
-      ok = visit(root, false);
-      for (size_t at = 0; ok && at < opened_.size() && budget_ > 0; ++at) ok = open(opened_[at]);
-    } catch (const std::bad_alloc&) {
-      ok = PyErr_NoMemory();
-    }
-    PyObject* result = ok ? findings() : nullptr;
+  // With `sizing`, it makes no list of what it finds, and stops at the first object that is not plain.
+  Scan(PyObject* actions, Py_ssize_t budget, bool sizing) : actions_(actions), budget_(budget), sizing_(sizing) {}
+  ~Scan() noexcept(false) {
+    if (!Py_IsInitialized()) return;  // see ~Owned()
     for (const Entry& entry : opened_) Py_DECREF(entry.object);
     for (PyObject* list : found_) Py_XDECREF(list);
-    return result;
   }
+
+  // Breadth first, so that one large branch cannot use up the budget of what is near the top.
+  void run(PyObject* root) {
+    bool ok = visit(root, false);
+    for (size_t at = 0; ok && at < opened_.size() && budget_ > 0; ++at) ok = open(opened_[at]);
+    if (!ok) throw Raised();
+  }
+
+  PyObject* findings() const {
+    static PyObject* const empty = PyTuple_New(0);
+    return PyTuple_Pack(2, found_[0] ? found_[0] : empty, found_[1] ? found_[1] : empty);
+  }
+
+  // Whether it has seen the whole message, and found that to be small. Each object costs a unit of budget.
+  bool is_small() const { return budget_ > 0 && bytes_ <= budget_ * kBytesPerObject; }
 
  private:
   struct Entry {
     PyObject* object;  // owned, so that it keeps its address for the whole scan
     bool attributes, indirect;
   };
-
-  PyObject* findings() const {
-    const bool small = whole_ && budget_ > 0 && bytes_ + (whole_budget_ - budget_) * kBytesPerObject <= kSmallBytes;
-    static PyObject* const empty = PyTuple_New(0);
-    return PyTuple_Pack(3, found_[0] ? found_[0] : empty, found_[1] ? found_[1] : empty, small ? Py_True : Py_False);
-  }
 
   // False with an exception set.
   bool visit(PyObject* item, bool indirect) {
@@ -63,7 +62,7 @@ class Scan {
     if (action == kReport) {
       bytes_ += kBytesPerReport;
       PyObject*& list = found_[indirect];
-      ok = (list || (list = PyList_New(0))) && PyList_Append(list, item) == 0;
+      ok = sizing_ || ((list || (list = PyList_New(0))) && PyList_Append(list, item) == 0);
     } else if (action > kReport && (!shared || opened_.empty() || first_visit(item))) {
       const bool attributes = action == kOpenAttributes;
       opened_.push_back({item, attributes, indirect || attributes});
@@ -85,8 +84,8 @@ class Scan {
       last_type_ = type;
       Py_DECREF(action);
     }
-    if (last_action_ == kSkip) whole_ = false;
-    return last_action_;
+    if (sizing_ && !(last_action_ & kPlainClass)) budget_ = 0;
+    return last_action_ & ~kPlainClass;
   }
 
   bool open(const Entry entry) {
@@ -120,8 +119,8 @@ class Scan {
   }
 
   PyObject* actions_;
-  Py_ssize_t budget_, whole_budget_, bytes_ = 0;
-  bool whole_ = true;        // no object was skipped, so the size of the message is known
+  Py_ssize_t budget_, bytes_ = 0;
+  const bool sizing_;
   PyObject* found_[2] = {};  // direct and indirect
   std::vector<Entry> opened_;
   std::unordered_set<PyObject*> seen_;
@@ -130,15 +129,23 @@ class Scan {
 };
 
 PyObject* scan(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
-  if (count != 3) return PyErr_Format(PyExc_TypeError, "scan() takes an object, the actions and a budget");
-  const Py_ssize_t budget = PyLong_AsSsize_t(arguments[2]);
-  if (budget == -1 && PyErr_Occurred()) return nullptr;
-  return Scan(arguments[1], budget).run(arguments[0]);
+  return entry([&] {
+    expect_arguments(count, 3);
+    Scan scan(arguments[1], integer(arguments[2]), false);
+    scan.run(arguments[0]);
+    return scan.findings();
+  });
 }
 
 PyMethodDef scan_functions[] = {method("scan", scan, METH_FASTCALL), {}};
 
 }  // namespace
+
+bool is_small_and_plain(PyObject* root, PyObject* actions) {
+  Scan scan(actions, kSmallObjects, true);
+  scan.run(root);
+  return scan.is_small();
+}
 
 int add_scan(PyObject* module) { return PyModule_AddFunctions(module, scan_functions); }
 

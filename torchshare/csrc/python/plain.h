@@ -1,0 +1,109 @@
+// Pickling a small message that needs no reducer in Python. Included by pins.cpp alone.
+//
+// This is the standard pickler with another dispatch table. The table gives plain tensors to the native
+// reducer, and stops the pickler before it would run any code of the program. Making a pickler takes longer
+// than such a message does, so one is kept for the next.
+#pragma once
+
+#include "scan.h"
+
+namespace torchshare::python {
+
+class PlainPickler {
+ public:
+  // Returns what to pickle in the place of a tensor, or nothing if it is not plain.
+  using Reducer = Owned (*)(void* context, PyObject* tensor);
+
+  struct Rules {
+    PyObject *actions, *registered, *copyreg_table;
+    Reducer reduce;
+    void* context;
+  };
+
+  // The pickle of `root`, or None if that is not small and plain.
+  static Owned dumps(PyObject* root, const Rules& rules) {
+    if (!is_small_and_plain(root, rules.actions)) return Owned::borrow(Py_None);
+    // Another thread, or a signal handler, may have taken the spare one.
+    std::unique_ptr<PlainPickler> self(spare_ ? std::exchange(spare_, nullptr) : new PlainPickler);
+    Helper& helper = *reinterpret_cast<Helper*>(self->helper_.get());
+    helper.rules = &rules;
+    PyObject* result = PyObject_CallFunctionObjArgs(self->dump_, root, nullptr);
+    PyObject* written = std::exchange(helper.written, nullptr);
+    if (!result) {
+      Py_XDECREF(written);
+      if (!PyErr_ExceptionMatches(not_plain_)) throw Raised();
+      PyErr_Clear();
+      return Owned::borrow(Py_None);
+    }
+    Py_DECREF(result);
+    Owned data(written);
+    // A memo that has grown stays large, and clearing it would then slow every small message.
+    if (Py_SIZE(data.get()) <= kLargestBeforeReuse) {
+      call(self->clear_memo_);
+      if (!spare_) spare_ = self.release();
+    }
+    return data;
+  }
+
+  static bool set_up(PyObject* module) {
+    static PyMethodDef methods[] = {method("write", write, METH_O), {}};
+    static PyType_Slot slots[] = {slot(Py_tp_dealloc, destroy), slot(Py_mp_subscript, find_reducer),
+                                  slot(Py_tp_call, reduce), {Py_tp_methods, methods}, {}};
+    return (helper_type_ = add_type(module, "torchshare._native.PlainHelper", sizeof(Helper), slots)) &&
+           (not_plain_ = PyErr_NewException("torchshare._native.NotPlain", nullptr, nullptr));
+  }
+
+ private:
+  static constexpr Py_ssize_t kLargestBeforeReuse = 1024;
+
+  // The pickler's file, its dispatch table and the reducer for tensors, in one.
+  struct Helper {
+    PyObject_HEAD
+    const Rules* rules;
+    PyObject* written;
+  };
+
+  PlainPickler() : helper_(PyType_GenericAlloc(helper_type_, 0)) {
+    static PyObject* pickler_class = nullptr;
+    if (!pickler_class) pickler_class = attribute(Owned(PyImport_ImportModule("pickle")), NAME("Pickler")).release();
+    const Owned pickler = call(pickler_class, helper_);
+    check(PyObject_SetAttr(pickler, NAME("dispatch_table"), helper_));
+    dump_ = attribute(pickler, NAME("dump"));
+    clear_memo_ = attribute(pickler, NAME("clear_memo"));
+  }
+
+  static PyObject* stop(PyObject* kind) { return PyErr_SetNone(kind), nullptr; }
+
+  // A small pickle comes in one piece.
+  static PyObject* write(Helper* self, PyObject* data) {
+    if (self->written || !PyBytes_CheckExact(data)) return stop(not_plain_);
+    self->written = Py_NewRef(data);
+    Py_RETURN_NONE;
+  }
+
+  static PyObject* find_reducer(Helper* self, PyObject* type) {
+    return entry([&] {
+      if (type == torch().tensor_type) return Py_NewRef(object(self));
+      const Rules& rules = *self->rules;
+      PyObject* action = PyDict_GetItem(rules.actions, type);
+      const bool plain = action && integer(action) & kPlainClass && !PyDict_GetItem(rules.registered, type) &&
+                         !PyDict_GetItem(rules.copyreg_table, type);
+      return stop(plain ? PyExc_KeyError : not_plain_);  // A KeyError makes the pickler go its usual way.
+    });
+  }
+
+  static PyObject* reduce(Helper* self, PyObject* arguments, PyObject*) {
+    return entry([&] {
+      Owned reduced = self->rules->reduce(self->rules->context, PyTuple_GetItem(arguments, 0));
+      return reduced ? reduced.release() : stop(not_plain_);
+    });
+  }
+
+  static inline PlainPickler* spare_ = nullptr;
+  static inline PyTypeObject* helper_type_ = nullptr;
+  static inline PyObject* not_plain_ = nullptr;
+
+  Owned helper_, dump_, clear_memo_;
+};
+
+}  // namespace torchshare::python
