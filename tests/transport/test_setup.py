@@ -45,7 +45,9 @@ def test_uninstall_restores_everything():
             prefixes = "multiprocessing", "concurrent", "tqdm", "torch.multi", "torch.utils.data", "torch.nn"
             modules = [module for name, module in sys.modules.items() if name.startswith(prefixes)]
             classes = [c for m in [torch, *modules] for c in vars(m).values() if isinstance(c, type)]
-            tables = [*map(vars, modules + classes), ForkingPickler._extra_reducers]
+            tables = [*map(vars, modules + classes), ForkingPickler._extra_reducers.copy()]
+            for cls in [cls for cls in tables[-1] if cls.__module__.startswith("torchshare")]:
+                del tables[-1][cls]  # What torchshare has made can still be sent afterwards.
             tables.append(torch.utils.data._utils.collate.default_collate_fn_map)
             code = lambda value: callable(value) or isinstance(value, classmethod)
             return [{k: id(v) for k, v in table.items() if code(v)} for table in tables], [*sys.meta_path]

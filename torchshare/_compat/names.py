@@ -52,6 +52,7 @@ _PICKLING: list[Name | Field] = [
     *_of_tensor("_is_zerotensor", "_make_subclass", "_make_wrapper_subclass"),
     _FAKE_TENSOR,
     Name("torch", "Tensor._clear_non_serializable_cached_data", 1),
+    Name("torch", "UntypedStorage._get_shared_fd"),
     Name("torch", "_is_functional_tensor"),
     Name("torch._C", "DisableTorchFunctionSubclass"),
     Name("torch._C", "_functorch.is_functorch_wrapped_tensor"),
@@ -75,6 +76,7 @@ NEEDS: dict[str, list[Name | Field]] = {
         *_of_tensor("_base", "_cdata"),
         Name("torch._C", "DispatchKey"),
         Name("torch._C", "_dispatch_keys"),
+        Name("torch._C", "_from_dlpack"),
         Name("torch.autograd.forward_ad", "_current_level"),
     ],
     "freeing moved buffers": [
@@ -176,7 +178,6 @@ OPTIONAL = [
     Name("torch", "UntypedStorage._swap_data_ptr_"),
     Name("torch", "Tensor._fix_weakref"),
     Name("torch", "TypedStorage._release_ipc_counter"),
-    Name("torch._C", "_from_dlpack"),
     Name("torch._C", "_has_Standard_Deleter"),
     Name("torch.cuda", "_is_in_bad_fork"),
     Name("torch.jit._script", "ScriptModule"),
