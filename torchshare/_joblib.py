@@ -31,7 +31,7 @@ from joblib._parallel_backends import (
 from joblib.externals.loky import process_executor
 
 from . import _config
-from ._channels.connections import route_of
+from ._channels import routes
 from ._data.encoding import encode_for
 from ._heap import family
 from ._message import Route
@@ -120,7 +120,7 @@ class _Pool:
         self.settings = settings
         self._reader, writer = multiprocessing.Pipe(duplex=False)
         with writer:
-            self._route = route_of(writer)
+            self._route = routes.of(writer)
         self._executor = process_executor.ProcessPoolExecutor(
             settings.workers,
             timeout=settings.idle_timeout,

@@ -55,7 +55,8 @@ def make_memory(storage: UntypedStorage, strategy: str) -> Memory:
     return Memory(storage, strategy)
 
 
-ForkingPickler.register(Memory, reduce_memory)
+# This is ForkingPickler.register, except that `import torchshare` does not fail if that table is gone.
+getattr(ForkingPickler, "_extra_reducers", {})[Memory] = reduce_memory
 
 
 def memory_of(array: numpy.ndarray) -> Memory | None:
