@@ -584,3 +584,23 @@ def test_an_attribute_that_fails_to_load_is_left_out(peer):
     tensor.scaler.owner = tensor
     with pytest.warns(TorchShareWarning, match="attribute 'bad' of a Parameter.*not in this process"):
         assert peer.call(attributes_of, tensor) == ({"tags": "list", "scaler": "Scaler"}, True)
+
+
+class Recorder:
+    pickled = 0
+
+    def __getstate__(self):
+        Recorder.pickled += 1
+        return {}
+
+    def record(self, module, args, output):
+        pass
+
+
+def test_hooks_of_one_object_do_not_pickle_it_once_each(peer):
+    model, recorder = torch.nn.Sequential(*[torch.nn.Identity() for _ in range(50)]), Recorder()
+    for layer in model:
+        layer.register_forward_hook(recorder.record)
+    before = Recorder.pickled
+    assert peer.call(len, model) == 50
+    assert Recorder.pickled - before == 2  # The first is the rehearsal.

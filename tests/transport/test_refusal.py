@@ -184,3 +184,12 @@ def test_a_failed_send_frees_its_tickets():
     with pytest.raises(BrokenPipeError):
         near.send(torch.ones(100))
     assert (settled().blocks, settled().tickets) == (before.blocks, before.tickets)
+
+
+@pytest.mark.parametrize("item", [int, lambda number: {"n": number}, Box])
+def test_a_refusal_names_its_place_among_very_many_items(item):
+    items = [item(number) for number in range(300_000)]
+    items[250_123] = Box(loss())
+    with refused() as caught:
+        fork.SimpleQueue().put({"items": items})
+    assert "message['items'][250123].content" in str(caught.value)

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from .. import _message
 from .._message import Message
-from . import Reduced, salvage
+from ..errors import TorchShareError
+from . import Reduced, devices, salvage
 from .hooks import ARRIVED, REMEDY, Slot, reduce_table
 
 
@@ -26,7 +27,8 @@ def _trailer(message: Message, known: dict[int, Any]) -> "Trailer":
             what = noted.describe(key, hook)
             # The trial's memo makes hooks that share an object cost one pickling of it. A failure spoils it.
             trial = trial or ValuePickler(Sink(), pickle.DEFAULT_PROTOCOL, known)
-            error = None if noted.required else trial.rehearse(hook)
+            with devices.trying_exports():
+                error = None if noted.required else trial.rehearse(hook)
             if error is not None:
                 trial = None
                 _message.leave_out(what, error, REMEDY)
@@ -55,7 +57,10 @@ def load_trailer(data: bytes, pieces: list[str | None], borrowed: list[Any]) -> 
         if (error := loader.failure_in([hook])) is not None:
             if what is None:
                 raise error
-            _message.leave_out(what, error, "Make what it needs importable in the receiver.")
+            has_remedy = isinstance(error, TorchShareError)
+            _message.leave_out(
+                what, error, "" if has_remedy else "Make what it needs importable in the receiver."
+            )
             hook = None
         if loader.failure_in([place]) is None:
             _fill(*place, hook=hook)

@@ -1,0 +1,87 @@
+"""`check()`, and the path that the error of a failed send carries."""
+
+from typing import NamedTuple
+
+from .._config import options
+from .._message import Message
+from .._reducers import rehearsal, remedies
+from .._system import interrupts
+from ..errors import TorchShareError
+from .walk import Location, Walk
+
+_MAX_STEPS_AFTER_FAILURE = 200_000
+_AT = "It is at "
+
+
+class Problem(NamedTuple):
+    path: str
+    cause: str
+    remedy: str
+    dropped: bool  # a send would leave it out with a warning, rather than fail
+
+    def __str__(self) -> str:
+        verdict = "would be dropped" if self.dropped and not options.strict else "cannot cross"
+        return f"{self.path} {verdict}: {_sentence(self.cause)} {self.remedy}".rstrip()
+
+
+class Report:
+    """What `check` found. `ok` is true if everything would arrive; `str(report)` tells the rest."""
+
+    def __init__(self, problems: list[Problem]) -> None:
+        self._problems = problems
+
+    @property
+    def ok(self) -> bool:
+        return not self._problems
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __repr__(self) -> str:
+        return "\n".join(map(str, self._problems)) or "ok: everything can cross"
+
+
+def check(obj: object) -> Report:
+    """Find everything in `obj` that cannot go to another process, or would be dropped. Moves nothing."""
+    message = Message().part(dry=True)
+    problems = [_problem(*finding) for finding in Walk(message, optional=True).findings(obj)]
+    if not any(not problem.dropped for problem in problems):
+        error = rehearsal.failure_of(obj, message)  # Some faults show only in the whole, such as its depth.
+        if error is not None:
+            problems.append(_problem(Location(obj, None, "message", False), error))
+    return Report(problems)
+
+
+def add_path(error: Exception, obj: object, message: Message, root: str = "message") -> None:
+    """Say in the error's own text where in `obj` it arose."""
+    interrupts.reraise(error)
+    if isinstance(error, RecursionError | MemoryError) or _AT in str(error):
+        return
+    walk = Walk(message.part(dry=True), optional=False, steps=_MAX_STEPS_AFTER_FAILURE)
+    text = str(error)
+    locations = (
+        location
+        for location, found in walk.findings(obj, root)
+        if (type(found), str(found)) == (type(error), text)
+    )
+    location = next(locations, None)
+    if location is None or location.parent is None:
+        return
+    addition = f"{_AT}{location.path()}. {_remedy(location, error)}".rstrip()
+    if error.args == (text,):
+        error.args = (f"{_sentence(text)} {addition}",)
+    if addition not in str(error):  # its text is not its one argument
+        error.add_note(addition)
+
+
+def _sentence(text: str) -> str:
+    return text if text.endswith((".", "!", "?")) else f"{text}."
+
+
+def _problem(location: Location, error: Exception, remedy: str | None = None) -> Problem:
+    cause = str(error) if isinstance(error, TorchShareError) else f"{type(error).__name__}: {error}"
+    return Problem(location.path(), cause, remedy or _remedy(location, error), location.optional)
+
+
+def _remedy(location: Location, error: Exception) -> str:
+    return remedies.remedy_for(location.obj, error, by_value=location.by_value)

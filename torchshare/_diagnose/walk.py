@@ -1,0 +1,201 @@
+"""Finds the parts of an object that cannot be pickled, each with its path.
+
+The walk follows what the reducers return, as the pickler would, in a dry message. It uses no
+recursion and visits each object once, so deep and cyclic objects are no trouble.
+"""
+
+import itertools
+import pickle
+import re
+import types
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.nn import Module
+
+from .. import _message
+from .._message import Message
+from .._reducers import ATOMS, attributes, hooks, live, rehearsal
+from .._reducers.by_value import ByValue
+from .._reducers.table import Table
+from .._system import interrupts
+
+_CHILDREN = ("_modules", "_parameters", "_buffers")
+_STRETCH = 1000  # The items of a long container are tried this many at a time.
+_MOST_FAILED_TRIALS = 3
+
+Step = tuple[str, Any]  # How to get to an object, and the object.
+
+
+class Location(NamedTuple):
+    obj: Any
+    parent: "Location | None"
+    step: str
+    optional: bool  # What fails here is left out, and the message goes on.
+    by_value: bool = False  # Functions and classes need no name here.
+
+    def child(self, obj: Any, step: str, *, optional: bool = False) -> "Location":
+        return Location(
+            obj, self, step, self.optional or optional, self.by_value or type(self.obj) is ByValue
+        )
+
+    def path(self) -> str:
+        """The path starts at the outermost module if there is one, since that is how users know it."""
+        chain = [self]
+        while chain[-1].parent is not None:
+            chain.append(chain[-1].parent)
+        steps = [location.step for location in reversed(chain)]
+        whole = "".join(steps)
+        for depth, location in enumerate(reversed(chain)):
+            if isinstance(location.obj, Module):
+                inside = "model" + "".join(steps[depth + 1 :])
+                return f"{inside} ({whole})" if any(steps[1 : depth + 1]) else inside
+        return whole
+
+
+class Walk:
+    def __init__(self, message: Message, *, optional: bool, steps: float = float("inf")) -> None:
+        self.message, self.optional, self.steps = message, optional, steps
+        message.table = Table()
+        self.seen: dict[int, Any] = {}  # It keeps them alive, so that no id comes twice.
+        self.failed: dict[int, Any] = {}
+        self.failed_trials = 0
+        self.hooks: list[tuple[Location, Any]] = []
+
+    def findings(self, root: object, name: str = "message") -> Iterator[Any]:
+        """Yields each location that fails, with its error. For a hook it yields the remedy too."""
+        # Optional parts come last, so that an object which is also essential is reported as essential.
+        stack, later = [Location(root, None, name, False)], list[Location]()
+        while (stack or later) and self.steps > 0:
+            location = (stack or later).pop()
+            obj = location.obj
+            if id(obj) in self.seen or id(obj) in self.failed:
+                continue
+            self.seen[id(obj)] = obj
+            self.steps -= 1
+            try:
+                with _message.during(self.message):
+                    steps = self._children(obj, by_value=location.by_value)
+            except Exception as error:
+                interrupts.reraise(error)
+                self.failed[id(obj)] = self.seen.pop(id(obj), obj)
+                yield location, error.with_traceback(None)
+                continue
+            stack += [location.child(v, step) for step, v in reversed(steps) if type(v) not in ATOMS]
+            self._collect_hooks(location)
+            if self.optional and isinstance(obj, Tensor):
+                named = attributes.optional(obj).items()
+                later += [location.child(v, f".{n}", optional=True) for n, v in named if type(v) not in ATOMS]
+        yield from self._hook_findings()
+
+    def _children(self, obj: Any, *, by_value: bool = False) -> list[Step]:
+        cls = type(obj)
+        if cls in ATOMS:
+            return []
+        if cls in (list, tuple):
+            return [(f"[{index}]", item) for index, item in self._worth_a_look(obj)]
+        if cls in (set, frozenset):
+            return [("{...}", item) for _, item in self._worth_a_look(obj)]
+        if cls is dict:
+            return _entries((key, value) for _, key, value in self._worth_a_look(obj, obj.values()))
+        if cls is live.WithThreadValues:
+            obj.__reduce__()
+            return [("", obj.obj)]
+        if cls is ByValue:
+            return [("", obj.obj)]
+        if by_value and isinstance(obj, type | types.FunctionType | types.ModuleType):
+            if (error := self._failure_by_value(obj)) is not None:
+                raise error
+            return []
+        reduced = "" if isinstance(obj, type | types.FunctionType) else self.message.table[cls](obj)
+        if isinstance(reduced, str):  # it goes by name
+            pickle.dumps(obj)
+            return []
+        make, arguments, state, items, entries = (*reduced, None, None, None)[:5]
+        steps = [("", make), *_arguments(obj, arguments), *_state(obj, state)]
+        return steps + self._children(list(items or ())) + _entries(entries or ())
+
+    def _worth_a_look(self, *columns: Any) -> Iterator[tuple[Any, ...]]:
+        """Yields each position with its item of each column, but for stretches that cannot hold the fault."""
+        length, rests = len(columns[0]), [iter(column) for column in columns]
+        for start in range(0, length, _STRETCH):
+            stretch = [list(itertools.islice(rest, _STRETCH)) for rest in rests]
+            if length <= _STRETCH or not self._passes(stretch):
+                yield from zip(itertools.count(start), *stretch)
+
+    def _passes(self, stretch: list[list[Any]]) -> bool:
+        if all(ATOMS.issuperset(map(type, items)) for items in stretch):
+            return True
+        # The pickler is much faster than this walk, but does not see what would only be left out. Through a
+        # cycle, any stretch may hold the whole message, so the trials end once several have failed.
+        if self.optional or self.failed_trials == _MOST_FAILED_TRIALS:
+            return False
+        failed = rehearsal.failure_of(stretch, self.message) is not None
+        self.failed_trials += failed
+        return not failed
+
+    def _collect_hooks(self, location: Location) -> None:
+        if self.message.hooks is not None:
+            pending, self.message.hooks.pending = self.message.hooks.pending, []
+            self.hooks += [(location, entry) for entry in pending]
+
+    def _hook_findings(self) -> Iterator[Any]:
+        for location, (noted, key, hook, _) in self.hooks:
+            error = self._failure_by_value(hook) if noted.required or self.optional else None
+            if error is not None and noted.required:
+                yield location.child(hook, f".{key}")._replace(by_value=True), error
+            elif error is not None:
+                step = f"[{key}] (the hook {hooks.name_of(hook)})"
+                yield location.child(hook, step, optional=True), error, hooks.REMEDY
+
+    def _failure_by_value(self, obj: object) -> Exception | None:
+        from .._reducers.code import ValuePickler
+
+        self.seen.pop(id(obj), None)  # what has been seen is not tried again
+        with _message.during(self.message):
+            error = ValuePickler(rehearsal.Sink(), pickle.DEFAULT_PROTOCOL, self.seen).rehearse(obj)
+        if error is None:
+            self.seen[id(obj)] = obj
+        return error
+
+
+def _entries(entries: Any) -> list[Step]:
+    steps: list[Step] = []
+    for key, value in entries:
+        label = repr(key) if type(key) in ATOMS or type(key) is tuple else f"<{type(key).__name__}>"
+        steps += [(".keys()", key), (f"[{label}]", value)]
+    return steps
+
+
+def _arguments(obj: Any, arguments: Any) -> list[Step]:
+    if isinstance(obj, tuple):  # a named one is made from its items
+        names = getattr(obj, "_fields", None)
+        return [(f".{names[i]}" if names else f"[{i}]", item) for i, item in enumerate(obj)] + [
+            ("", arguments)
+        ]
+    if isinstance(obj, Module):  # torch.fx passes the state here
+        return _state(obj, arguments)
+    if isinstance(obj, types.MethodType):
+        return [(".__self__", argument) for argument in arguments]
+    return [("", argument) for argument in arguments]
+
+
+def _state(obj: Any, state: Any) -> list[Step]:
+    steps: list[Step] = []
+    for part in state if type(state) is tuple else (state,):
+        if not (isinstance(part, dict) and all(type(name) is str for name in part)):
+            steps.append(("", part))
+            continue
+        for name, value in part.items():
+            if isinstance(obj, Module) and name in _CHILDREN and isinstance(value, dict):
+                steps += [(_member(obj, key), child) for key, child in value.items()]
+            else:
+                steps.append((f".{name}", value))
+    return steps
+
+
+def _member(module: Module, name: str) -> str:
+    if re.fullmatch(r"\d+", name):
+        return f"[{name}]"
+    return f".{name}" if name.isidentifier() and not hasattr(type(module), "keys") else f"[{name!r}]"
