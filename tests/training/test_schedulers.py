@@ -14,7 +14,9 @@ from .support import Tiny, assert_same_weights, run_steps, train, wait_until
 from .test_monitor import pause, watched
 from .test_workers import START_METHODS, run
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+# Older torch's SequentialLR warns of its own call of step(0), in a plain loop too.
+OWN_WARNING = "The epoch parameter"
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", f"ignore:{OWN_WARNING}")
 
 
 class Remembers(lr.LRScheduler):
@@ -76,6 +78,7 @@ def test_one_worker_over_two_calls_and_then_the_parent_equal_a_plain_loop(name, 
 
     def work(worker, steps):
         warnings.simplefilter("error", UserWarning)
+        warnings.filterwarnings("ignore", OWN_WARNING)
         return plain_loop(worker.model, worker.optimizer, None, steps)
 
     for steps in (range(5), range(5, 8)):
