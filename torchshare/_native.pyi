@@ -1,7 +1,11 @@
 """The C++ extension. csrc/heap/layout.h explains the heap's terms and rules."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, final
+from typing import Any, TypeVar, final
+
+from torch import Tensor, UntypedStorage
+
+_T = TypeVar("_T")
 
 MAX_MEMBERS: int
 MAX_RECORDS: int
@@ -73,4 +77,65 @@ def learn_storage_layout(sample: object, address: int, length: int, /) -> bool: 
 def swap_storages(a: object, b: object, /) -> None: ...
 def scan(
     root: object, actions: Mapping[type, int], budget: int, /
-) -> tuple[Sequence[Any], Sequence[Any], bool] | None: ...
+) -> tuple[Sequence[Any], Sequence[Any]]: ...
+
+# Storages and blocks: csrc/python/storages.cpp and kept.cpp. The arguments must be of the stated types.
+
+def move(heap: Heap, storage: UntypedStorage, tensor: Tensor | None, /) -> Hold | None:
+    """The storage's block, which is made if need be. None if the storage has no memory."""
+
+def share_if_plain(heap: Heap, tensor: Tensor, /) -> bool:
+    """Move a tensor that is nothing but its data. Returns whether it is such a one, and is in the heap."""
+
+def block_of(storage: UntypedStorage, /) -> Hold | None: ...
+def storage_of(block: Hold, /) -> UntypedStorage: ...
+def first_tensor(block: Hold, dtype: str, size: tuple[int, ...], stride: tuple[int, ...], /) -> Tensor | None:
+    """A tensor with the block's new storage. None if it has one, or if the tensor would not cover it."""
+
+def leave_block(storage: UntypedStorage, empty: UntypedStorage, /) -> None: ...
+def kept_bytes() -> int: ...
+def kept_growth() -> int:
+    """How far `kept_bytes()` is above the least that it has been since `restart_kept_growth()`."""
+
+def restart_kept_growth() -> None: ...
+def instances(cls: type[_T], /) -> tuple[list[_T], list[_T]]:
+    """The instances whose references the garbage collector can all see, and those that have others."""
+
+# The send path, whose protocol is in _channels/sending.py.
+
+@final
+class Pins:
+    """The tickets of one message. They are cancelled if this is dropped before it is committed."""
+
+    def __bool__(self) -> bool: ...
+    def pin(self, hold: Hold, /) -> bytes: ...
+    def reduce(self, tensor: Tensor, /) -> Any:
+        """The pickler's reducer for an exact Tensor."""
+    def dumps_plain(self, obj: object, /) -> bytes | None:
+        """The pickle of `obj`, if that is small and needs no code in Python."""
+    def holds(self) -> list[Hold]: ...
+    def commit(self) -> None: ...
+    def cancel(self) -> bool:
+        """Returns False, and does nothing, if the message was committed."""
+
+@final
+class Reservation:
+    """A slot of a multiprocessing.Queue, for one `put`."""
+
+    def take(self, block: bool, timeout: float | None, /) -> bool: ...
+    def write(self, data: bytes, pins: Pins | None, /) -> bool:
+        """Write and commit the message, if the feeder is idle and that needs no wait."""
+    def hand_over(self, item: object, /) -> None:
+        """Give the slot and the item to the feeder."""
+    def cancel(self) -> None:
+        """Give the slot back, unless a message has it."""
+
+find_or_defer: Any  # The `__missing__` of a dispatch table that has a method `find`.
+
+def new_pins(channel: bytes | None, heap: Heap | None, rules: tuple[Any, ...] | None, /) -> Pins: ...
+def new_reservation(queue: Any, tasks: Any, /) -> Reservation: ...
+def write_message(connection: Any, data: bytes, pins: Pins | None, lock: Any, /) -> None:
+    """Write and commit the message under the lock, which may be None."""
+
+def read_message(connection: Any, lock: Any, slots: Any, timeout: float | None, /) -> Any:
+    """Read a message's bytes under the lock, and release the semaphore `slots`. None after the time-out."""

@@ -12,6 +12,8 @@ from .._system import interrupts
 
 ROUTE = "_torchshare_route"
 
+_CLASS: Any = Connection
+
 
 def _stock(name: str) -> object:
     """A method of Connection, unless the program has replaced it already."""
@@ -19,17 +21,13 @@ def _stock(name: str) -> object:
     return method if native is not None and getattr(method, "__module__", "") == Connection.__module__ else 0
 
 
-_SEND_BYTES, _WRITE, _READ = map(_stock, ("send_bytes", "_send_bytes", "_recv_bytes"))
+_STOCK_METHODS = tuple(map(_stock, ("send_bytes", "_send_bytes", "_recv_bytes")))
 
 
 def is_standard(connection: Any) -> bool:
     """Whether the extension may write and read its descriptor, since no code of the program would."""
-    cls: Any = type(connection)
-    return cls is Connection and (cls.send_bytes, cls._send_bytes, cls._recv_bytes) == (
-        _SEND_BYTES,
-        _WRITE,
-        _READ,
-    )
+    methods = type(connection) is Connection and (_CLASS.send_bytes, _CLASS._send_bytes, _CLASS._recv_bytes)
+    return methods == _STOCK_METHODS
 
 
 def of(writer: Any) -> Route:

@@ -165,7 +165,8 @@ def _pickle(obj: object, route: Route) -> Message:
 
 
 def _pickle_by(pickler: Any, obj: object, route: Route) -> Message:
-    message, outer = Message(route, native and native.new_pins(route.channel, None, None)), thread.message
+    pins = None if native is None else native.new_pins(route.channel, None, None)
+    message, outer = Message(route, pins), thread.message
     try:
         thread.message = message
         message.data = bytes(pickler.dumps(obj))
