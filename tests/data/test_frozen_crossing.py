@@ -43,6 +43,16 @@ def test_a_view_crosses_as_a_view(peer, name):
     assert len(message) < 1000 and np.array_equal(pickle.loads(message), view)
 
 
+@pytest.mark.parametrize("kind", ["Queue", "SimpleQueue"])
+def test_a_queue_which_copies_large_arrays_does_not_copy_a_frozen_one(kind):
+    frozen, queue = freeze(np.arange(1 << 18)), getattr(multiprocessing, kind)()
+    for message in [frozen], [frozen[1:], torch.ones(1)]:
+        queue.put(message)
+        back = queue.get()[0]
+        assert back.ctypes.data == message[0].ctypes.data and not back.flags.writeable
+    queue.close()
+
+
 def test_every_kind_of_array_crosses(peer):
     for array in ARRAYS.values():
         back = peer.echo(freeze(array))
