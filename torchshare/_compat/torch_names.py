@@ -5,7 +5,7 @@ Where one is missing, it has a stand-in that lets the import finish. The feature
 
 import collections
 import contextlib
-from typing import Any
+from typing import Any, ClassVar
 
 from . import probes
 
@@ -15,7 +15,7 @@ DisableTorchFunctionSubclass: Any = probes.find(
 
 
 class _NoUnpickler:
-    dispatch: Any = collections.defaultdict(object)
+    dispatch: ClassVar[Any] = collections.defaultdict(object)
 
 
 # The unpickler that is written in Python, whose opcodes can be replaced.
