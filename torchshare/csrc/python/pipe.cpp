@@ -13,7 +13,6 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <chrono>
 #include <cmath>
 
 namespace torchshare::python {
@@ -22,10 +21,6 @@ namespace {
 constexpr double kPatienceSeconds = 1;
 constexpr uint64_t kLongestShortLength = 0x7fff'ffff;
 constexpr uint64_t kRoomInWritableSocket = 16 << 10;
-
-double seconds_now() {
-  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
-}
 
 // Runs a system call that may wait. Returns -1 if a signal has interrupted it, and throws for other errors.
 template <class Call>
@@ -180,7 +175,11 @@ PyObject* read_message(PyObject*, PyObject* const* arguments, Py_ssize_t count) 
     const Locked locked(lock, seconds > 0 ? Py_True : Py_False, timeout);
     if (!locked) Py_RETURN_NONE;
     const int descriptor = descriptor_of(connection);
-    if (timeout != Py_None && !wait_for(descriptor, POLLIN, deadline, true)) Py_RETURN_NONE;
+    static BriefWait brief;
+    const auto has_bytes = [&] { return events_now(descriptor, POLLIN) != 0; };
+    if (!has_bytes() && !(seconds > 0 && slots != Py_None && brief.try_for_a_moment(has_bytes))) {
+      if (timeout != Py_None && !wait_for(descriptor, POLLIN, deadline, true)) Py_RETURN_NONE;
+    }
     Owned data = read_waiting(descriptor);
     if (slots != Py_None) call_method(slots, NAME("release"));
     return data.release();

@@ -2,8 +2,15 @@
 #pragma once
 
 #include "pins.h"
+// Python.h comes first.
+#include <algorithm>
+#include <chrono>
 
 namespace torchshare::python {
+
+inline double seconds_now() {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
 
 // Holds a lock of multiprocessing or threading, if it could be taken. None stands for no lock.
 class Locked {
@@ -16,6 +23,28 @@ class Locked {
  private:
   PyObject* lock_;
   bool taken_;
+};
+
+// In a steady stream the other side is only microseconds away, and waking a process costs both sides more
+// than that. So a wait first tries again for a moment. Where that does not help, as when the other side has no
+// core to run on, it is tried less and less often. Use it with the GIL.
+class BriefWait {
+ public:
+  // Returns whether `attempt` has succeeded.
+  template <class Attempt>
+  bool try_for_a_moment(Attempt attempt) {
+    if (to_skip_ > 0) return --to_skip_, false;
+    for (const double end = seconds_now() + kSeconds; seconds_now() < end;) {
+      if (attempt()) return skipped_ /= 2, true;
+    }
+    to_skip_ = skipped_ = std::min(2 * skipped_ + 1, kMostSkipped);
+    return false;
+  }
+
+ private:
+  static constexpr double kSeconds = 50e-6;
+  static constexpr int kMostSkipped = 255;
+  int skipped_ = 0, to_skip_ = 0;
 };
 
 // Of a Connection. Throws OSError if it is closed.

@@ -28,7 +28,12 @@ PyObject* reservation_take(ReservationObject* self, PyObject* const* arguments, 
   return entry([&] {
     expect_arguments(count, 2);
     const Owned slots = attribute(self->queue, NAME("_sem"));
-    self->taken = is_true(call_method(slots, NAME("acquire"), arguments[0], arguments[1]));
+    const Owned acquire = attribute(slots, NAME("acquire"));
+    const auto at_once = [&] { return is_true(call(acquire, Py_False)); };
+    static BriefWait brief;
+    // A busy feeder needs the GIL to make room.
+    self->taken = at_once() || (is_true(arguments[0]) && is_true(waiters_of(self->queue)) && brief.try_for_a_moment(at_once)) ||
+                  is_true(call(acquire, arguments[0], arguments[1]));
     return PyBool_FromLong(self->taken);
   });
 }
