@@ -23,7 +23,7 @@ _SET_BY_SCHEDULERS = (
 )
 
 
-class Location(NamedTuple):
+class LooseKey(NamedTuple):
     owner: int | str  # the number of a parameter group, "optimizer" or "state"
     name: str
 
@@ -33,14 +33,14 @@ class Location(NamedTuple):
         return f"{'state' if self.owner == 'state' else 'group'}[{self.name!r}]"
 
 
-Values = dict[Location, Any]
+Values = dict[LooseKey, Any]
 
 
 def read(optimizer: Optimizer) -> Values:
     if steps_as_in_torch(optimizer):
         return {}
     return {
-        Location(key, name): value.detach().clone() if isinstance(value, torch.Tensor) else value
+        LooseKey(key, name): value.detach().clone() if isinstance(value, torch.Tensor) else value
         for key, owner in _owners(optimizer).items()
         for name, value in owner.items()
         if isinstance(name, str)
