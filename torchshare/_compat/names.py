@@ -42,6 +42,7 @@ _COO_PARTS = _of_tensor("_indices", "_values")
 _HOOK_TABLES = _of_tensor("_backward_hooks", "_post_accumulate_grad_hooks")
 _MODULE_TABLES = _fields("torch.nn", "Module", "_parameters", "_buffers", "_modules")
 _FAKE_TENSOR = Name("torch._subclasses", "FakeTensor")
+_REGISTERED_REDUCERS = Name("multiprocessing.reduction", "ForkingPickler._extra_reducers")
 _REDUCTIONS = "torch.multiprocessing.reductions"
 _CONNECTION = "multiprocessing.connection"
 _QUEUES = "multiprocessing.queues"
@@ -60,12 +61,13 @@ _PICKLING: list[Name | Field] = [
     Name("torch._C", "_set_neg"),
     Name("torch._utils", "_set_obj_state", 2),
     Name("torch.autograd.forward_ad", "_current_level"),
-    Name("multiprocessing.reduction", "ForkingPickler._extra_reducers"),
+    _REGISTERED_REDUCERS,
     Name("pickle", "_Unpickler"),
 ]
 
 NEEDS: dict[str, list[Name | Field]] = {
     "heap": [
+        _REGISTERED_REDUCERS,
         Name("torch", "UntypedStorage._cdata"),
         Name("torch", "UntypedStorage._get_shared_fd"),
         Name("torch._C", "StorageBase.is_shared"),
@@ -76,7 +78,6 @@ NEEDS: dict[str, list[Name | Field]] = {
         *_of_tensor("_base", "_cdata"),
         Name("torch._C", "DispatchKey"),
         Name("torch._C", "_dispatch_keys"),
-        Name("torch._C", "_from_dlpack"),
         Name("torch.autograd.forward_ad", "_current_level"),
     ],
     "freeing moved buffers": [
@@ -178,6 +179,7 @@ OPTIONAL = [
     Name("torch", "UntypedStorage._swap_data_ptr_"),
     Name("torch", "Tensor._fix_weakref"),
     Name("torch", "TypedStorage._release_ipc_counter"),
+    Name("torch._C", "_from_dlpack"),
     Name("torch._C", "_has_Standard_Deleter"),
     Name("torch.cuda", "_is_in_bad_fork"),
     Name("torch.jit._script", "ScriptModule"),
