@@ -89,8 +89,11 @@ def share_if_plain(heap: Heap, tensor: Tensor, /) -> bool:
 
 def block_of(storage: UntypedStorage, /) -> Hold | None: ...
 def storage_of(block: Hold, /) -> UntypedStorage: ...
-def first_tensor(block: Hold, dtype: str, size: tuple[int, ...], stride: tuple[int, ...], /) -> Tensor | None:
-    """A tensor with the block's new storage. None if it has one, or if the tensor would not cover it."""
+def first_tensor(heap: Heap | None, view: bytes, /) -> Tensor | Hold | None:
+    """The tensor, if it covers a block that has no storage yet. Else the block, or None for another heap."""
+
+def read_view(view: bytes, /) -> tuple[bytes, tuple[int, int], tuple[int, ...], tuple[int, ...], int]:
+    """The ticket, DLPack's type, the size, the stride and the offset."""
 
 def leave_block(storage: UntypedStorage, empty: UntypedStorage, /) -> None: ...
 def kept_bytes() -> int: ...

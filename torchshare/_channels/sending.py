@@ -38,7 +38,7 @@ from . import envelope, routes, scan
 class Rules(NamedTuple):
     """What the extension pickles by. csrc/python/pins.cpp reads the fields by their position."""
 
-    make_dense: Any = dense.make_dense
+    make_plain: Any = dense.make_plain
     make_sparse: Any = sparse.make_sparse
     reduce_tensor: Any = tensor.reduce_tensor  # For a tensor that is more than its data.
     actions: Any = scan.actions

@@ -130,12 +130,16 @@ def redeem(ticket: bytes) -> Hold:
     return hold
 
 
+def cannot_read() -> TorchShareError:
+    return TorchShareError(
+        f"This message holds a tensor in torchshare's heap, which this process cannot read: "
+        f"{_extension.missing}. Or set TORCHSHARE_TRANSPORT=torch for the sender."
+    )
+
+
 def _heap_of(ticket: bytes) -> Heap:
     if _extension.missing:
-        raise TorchShareError(
-            f"This message holds a tensor in torchshare's heap, which this process cannot read: "
-            f"{_extension.missing}. Or set TORCHSHARE_TRANSPORT=torch for the sender."
-        )
+        raise cannot_read()
     origin = foreign.Origin(*native.origin(ticket))
     with _lock:
         heap = _attached(origin.heap)

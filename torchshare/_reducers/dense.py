@@ -5,18 +5,18 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from .._compat.tensors import DTYPE_NAMES
+from .._compat.tensors import DLPACK_TYPES, DTYPE_NAMES
 from .._extension import native
-from .._heap import storages
+from .._heap import family, storages
 from .._message import Message
 from ..errors import TorchShareError
-from .storage import redeem
+from .storage import make_storage, on_block
 
-# A ticket or a storage, the dtype's name, the size, the stride and the offset. A plain tuple pickles
-# fastest. csrc/python/pins.cpp makes the same tuple for a plain tensor.
+# A ticket or a storage, the dtype's name, the size, the stride and the offset. A plain tuple pickles fastest.
 View = tuple[Any, str, tuple[int, ...], tuple[int, ...], Any]
 
 _DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
+_DLPACK_NAMES = {kind: DTYPE_NAMES[dtype] for dtype, kind in DLPACK_TYPES.items()}
 
 
 def describe(tensor: Tensor, message: Message) -> View:
@@ -35,9 +35,17 @@ def make_dense(
     source: bytes | UntypedStorage, name: str, size: tuple[int, ...], stride: tuple[int, ...], offset: int
 ) -> Tensor:
     if isinstance(source, bytes):
-        block = redeem(source)
-        # Most tensors cover a block that is new here, and one call then makes both tensor and storage.
-        if offset == 0 and (tensor := native.first_tensor(block, name, size, stride)) is not None:
-            return tensor
-        source = storages.storage_of(block)
+        source = make_storage(source)
     return torch.empty(0, dtype=_DTYPES[name], device=source.device).set_(source, offset, size, stride)
+
+
+def make_plain(view: bytes) -> Tensor:
+    """Undoes the extension's reducer, whose bytes csrc/python/view.h describes."""
+    found = None if on_block or native is None else native.first_tensor(family.home(), view)
+    if type(found) is Tensor:
+        return found
+    if native is None:
+        raise family.cannot_read()
+    # If `found` is the block, it keeps that alive, since its ticket is used up.
+    ticket, kind, size, stride, offset = native.read_view(view)
+    return make_dense(ticket, _DLPACK_NAMES[kind], size, stride, offset)

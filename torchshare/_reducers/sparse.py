@@ -1,5 +1,7 @@
 """The five sparse layouts, as their index and value buffers: never densified, never coalesced."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -7,7 +9,7 @@ from .._compat.tensors import SPARSE_LAYOUTS
 from .._layouts import buffers
 from .._message import Message
 from . import Reduced
-from .dense import View, describe, make_dense
+from .dense import describe, make_dense, make_plain
 
 _LAYOUTS = {name: layout for layout, (name, *_) in SPARSE_LAYOUTS.items()}
 
@@ -18,14 +20,20 @@ def reduce_sparse(tensor: Tensor, message: Message) -> Reduced:
     return make_sparse, (SPARSE_LAYOUTS[tensor.layout][0], views, tuple(tensor.shape), coalesced)
 
 
-def make_sparse(layout: str, views: tuple[View, ...], size: tuple[int, ...], coalesced: bool) -> Tensor:
+def make_sparse(layout: str, views: tuple[Any, ...], size: tuple[int, ...], coalesced: bool) -> Tensor:
     """What arrives is what was sent, so this does not check the indices again."""
-    first, second = make_dense(*views[0]), make_dense(*views[1])
+    make: Any = make_plain if type(views[0]) is bytes else lambda view: make_dense(*view)
+    *indices, values = map(make, views)
     if layout == "sparse_coo":
         return torch.sparse_coo_tensor(
-            first, second, size, device=first.device, is_coalesced=coalesced, check_invariants=False
+            indices[0], values, size, device=values.device, is_coalesced=coalesced, check_invariants=False
         )
-    values = make_dense(*views[2])
     return torch.sparse_compressed_tensor(
-        first, second, values, size, layout=_LAYOUTS[layout], device=first.device, check_invariants=False
+        indices[0],
+        indices[1],
+        values,
+        size,
+        layout=_LAYOUTS[layout],
+        device=values.device,
+        check_invariants=False,
     )

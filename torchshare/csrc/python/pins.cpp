@@ -17,7 +17,7 @@ struct PinsObject {
   PyObject* rules;  // a Rules tuple of _channels/sending.py
 };
 
-enum Rule { kMakeDense, kMakeSparse, kReduceTensor, kActions, kRegistered, kCopyregTable };
+enum Rule { kMakePlain, kMakeSparse, kReduceTensor, kActions, kRegistered, kCopyregTable };
 
 PyObject* rule(const PinsObject* self, Rule which) { return PyTuple_GetItem(self->rules, which); }
 
@@ -39,11 +39,11 @@ Owned sizes_of(PyObject* tensor) {
   return sizes;
 }
 
-// The arguments of make_dense.
-Owned view_of(Pins& pins, PyObject* tensor, PyObject* block) {
-  const Owned dtype(PyObject_GetItem(torch().dtype_names, attribute(tensor, NAME("dtype"))));
-  return tuple_of(pins.pin(as_hold(block)), dtype, sizes_of(tensor), call_method(tensor, NAME("stride")),
-                  call_method(tensor, NAME("storage_offset")));
+// The argument of make_plain.
+Owned view_of(Pins& pins, PyObject* block, const Form& form) {
+  unsigned char bytes[View::kMostBytes];
+  const unsigned char* end = View::write(bytes, pins.pin(as_hold(block)), form);
+  return Owned(PyBytes_FromStringAndSize(reinterpret_cast<const char*>(bytes), end - bytes));
 }
 
 // A plain tensor whose data is in the heap.
@@ -52,10 +52,11 @@ struct Shared {
   Owned layout;  // of a sparse tensor: its name, and then the methods that give its buffers
   int count = 0;
   Owned buffers[3], blocks[3];
+  Form forms[3];
 };
 
 // Moves the data of a plain tensor into the heap. The kind is No for all others, and for a plain tensor
-// with a storage that cannot have a block.
+// that has an unusual form, or a storage that cannot have a block.
 void share_plain(PyObject* heap, PyObject* tensor, Shared& shared) {
   const Plain kind = heap == Py_None ? Plain::No : plainness(tensor);
   if (kind == Plain::Dense) {
@@ -67,6 +68,7 @@ void share_plain(PyObject* heap, PyObject* tensor, Shared& shared) {
     }
   }
   for (int at = 0; at < shared.count; ++at) {
+    if (!read_form(shared.buffers[at], shared.forms[at])) return;
     if ((shared.blocks[at] = share_tensor(heap, shared.buffers[at])) == Py_None) return;
   }
   shared.kind = kind;
@@ -79,11 +81,11 @@ Owned reduce_plain(void* context, PyObject* tensor) {
   share_plain(self->heap, tensor, shared);
   if (shared.kind == Plain::No) return {};
   if (shared.kind == Plain::Dense) {
-    return tuple_of(rule(self, kMakeDense), view_of(self->pins, tensor, shared.blocks[0]));
+    return tuple_of(rule(self, kMakePlain), tuple_of(view_of(self->pins, shared.blocks[0], shared.forms[0])));
   }
   const Owned views(PyTuple_New(shared.count));
   for (int at = 0; at < shared.count; ++at) {
-    PyTuple_SetItem(views, at, view_of(self->pins, shared.buffers[at], shared.blocks[at]).release());
+    PyTuple_SetItem(views, at, view_of(self->pins, shared.blocks[at], shared.forms[at]).release());
   }
   const bool coo = shared.count == 2;
   const Owned coalesced = coo ? call_method(tensor, NAME("is_coalesced")) : Owned::borrow(Py_False);
@@ -109,7 +111,10 @@ PyObject* pins_dumps_plain(PinsObject* self, PyObject* root) {
 }
 
 PyObject* pins_pin(PinsObject* self, PyObject* hold) {
-  return entry([&] { return self->pins.pin(as_hold(hold)).release(); });
+  return entry([&] {
+    const auto bytes = self->pins.pin(as_hold(hold)).encode();
+    return PyBytes_FromStringAndSize(reinterpret_cast<const char*>(bytes.data()), bytes.size());
+  });
 }
 
 PyObject* pins_commit(PinsObject* self, PyObject*) {
@@ -205,15 +210,14 @@ PyMethodDef pins_functions[] = {
 
 Pins::Pins(const heap::ChannelName& channel) : channel_(channel), forks_(fork_count) {}
 
-Owned Pins::pin(HoldObject* hold) {
+const heap::Ticket& Pins::pin(HoldObject* hold) {
   if (tickets_.size() == tickets_.capacity()) {  // This can fail, so it comes before there is a ticket to lose.
     holds_.reserve(8 + 2 * tickets_.size());
     tickets_.reserve(8 + 2 * tickets_.size());
   }
   tickets_.push_back(hold->heap->heap->stage(hold->hold.record));
   holds_.push_back(Owned::borrow(object(hold)));
-  const auto bytes = tickets_.back().encode();
-  return Owned(PyBytes_FromStringAndSize(reinterpret_cast<const char*>(bytes.data()), bytes.size()));
+  return tickets_.back();
 }
 
 void Pins::post() {

@@ -12,8 +12,8 @@ class Pins {
 
   bool empty() const { return tickets_.empty(); }
   bool committed() const { return committed_; }
-  // Stages a ticket for the block or channel, and returns its bytes.
-  Owned pin(HoldObject* hold);
+  // Stages a ticket for the block or channel.
+  const heap::Ticket& pin(HoldObject* hold);
   // Hands the tickets to the channel, so that they outlive this process. cancel() can still end them.
   void post();
   // Records that the posted message is whole in its channel. From then on the tickets are its reader's.

@@ -48,7 +48,7 @@ class PlainPickler {
   static bool set_up(PyObject* module) {
     static PyMethodDef methods[] = {method("write", write, METH_O), {}};
     static PyType_Slot slots[] = {slot(Py_tp_dealloc, destroy), slot(Py_mp_subscript, find_reducer),
-                                  slot(Py_tp_call, reduce), {Py_tp_methods, methods}, {}};
+                                  {Py_tp_methods, methods}, {}};
     return (helper_type_ = add_type(module, "torchshare._native.PlainHelper", sizeof(Helper), slots)) &&
            (not_plain_ = PyErr_NewException("torchshare._native.NotPlain", nullptr, nullptr));
   }
@@ -56,16 +56,20 @@ class PlainPickler {
  private:
   static constexpr Py_ssize_t kLargestBeforeReuse = 1024;
 
-  // The pickler's file, its dispatch table and the reducer for tensors, in one.
+  // The pickler's file and its dispatch table, in one.
   struct Helper {
     PyObject_HEAD
     const Rules* rules;
     PyObject* written;
+    PyObject* reducer;  // Borrowed from the PlainPickler, since it refers to this object.
   };
 
   PlainPickler() : helper_(PyType_GenericAlloc(helper_type_, 0)) {
     static PyObject* pickler_class = nullptr;
     if (!pickler_class) pickler_class = attribute(Owned(PyImport_ImportModule("pickle")), NAME("Pickler")).release();
+    static PyMethodDef reducer = method("reduce", reduce, METH_O);
+    reducer_ = Owned(PyCFunction_NewEx(&reducer, helper_, nullptr));
+    reinterpret_cast<Helper*>(helper_.get())->reducer = reducer_;
     const Owned pickler = call(pickler_class, helper_);
     check(PyObject_SetAttr(pickler, NAME("dispatch_table"), helper_));
     dump_ = attribute(pickler, NAME("dump"));
@@ -83,7 +87,7 @@ class PlainPickler {
 
   static PyObject* find_reducer(Helper* self, PyObject* type) {
     return entry([&] {
-      if (type == torch().tensor_type) return Py_NewRef(object(self));
+      if (type == torch().tensor_type) return Py_NewRef(self->reducer);
       const Rules& rules = *self->rules;
       PyObject* action = PyDict_GetItem(rules.actions, type);
       const bool plain = action && integer(action) & kPlainClass && !PyDict_GetItem(rules.registered, type) &&
@@ -92,9 +96,9 @@ class PlainPickler {
     });
   }
 
-  static PyObject* reduce(Helper* self, PyObject* arguments, PyObject*) {
+  static PyObject* reduce(Helper* self, PyObject* tensor) {
     return entry([&] {
-      Owned reduced = self->rules->reduce(self->rules->context, PyTuple_GetItem(arguments, 0));
+      Owned reduced = self->rules->reduce(self->rules->context, tensor);
       return reduced ? reduced.release() : stop(not_plain_);
     });
   }
@@ -103,7 +107,7 @@ class PlainPickler {
   static inline PyTypeObject* helper_type_ = nullptr;
   static inline PyObject* not_plain_ = nullptr;
 
-  Owned helper_, dump_, clear_memo_;
+  Owned helper_, reducer_, dump_, clear_memo_;
 };
 
 }  // namespace torchshare::python

@@ -76,7 +76,7 @@ inline bool is_true(PyObject* value) {
 }
 
 inline int64_t integer(PyObject* value) {
-  const int64_t result = PyLong_AsLongLong(value);
+  const int64_t result = PyLong_AsSsize_t(value);
   if (result == -1 && PyErr_Occurred()) throw Raised();
   return result;
 }

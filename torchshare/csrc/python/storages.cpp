@@ -31,12 +31,10 @@ bool is_moving(PyObject* storage) { return std::count(moving().begin(), moving()
 
 Owned attributes_of(PyObject* storage) { return Owned(PyObject_GenericGetDict(storage, nullptr)); }
 
-char* address_of(PyObject* storage) { return reinterpret_cast<char*>(integer(call(torch().data_ptr, storage))); }
-
 // Borrowed, or null. The attribute counts only while the addresses agree.
-PyObject* block_in(PyObject* attributes, const char* address) {
+PyObject* block_in(PyObject* attributes, PyObject* storage) {
   PyObject* block = PyDict_GetItem(attributes, NAME("_torchshare_block"));
-  return block && as_hold(block)->hold.address == address ? block : nullptr;
+  return block && as_hold(block)->hold.address == address_now(storage) ? block : nullptr;
 }
 
 Owned storage_now(HoldObject* block) { return block->wrapper ? call(block->wrapper) : Owned::borrow(Py_None); }
@@ -57,7 +55,7 @@ bool adopt(HoldObject* block, PyObject* storage) {
 }
 
 Owned new_storage(HoldObject* block) {
-  const Form bytes{kDlpackUnsigned, 8, 1, {int64_t(block->hold.length)}, {1}};
+  const Form bytes{kDlpackUnsigned, 8, 0, 1, {int64_t(block->hold.length)}, {1}};
   return call(torch().untyped_storage, tensor_over(block, bytes));
 }
 
@@ -75,16 +73,19 @@ void copy(heap::Heap& heap, const heap::Allocation& allocation, PyObject* storag
 }
 
 // Returns the block, or nothing if the storage has changed meanwhile.
-Owned try_to_move(HeapObject* heap, PyObject* storage, PyObject* attributes, PyObject* tensor, char* address) {
+Owned try_to_move(HeapObject* heap, PyObject* storage, PyObject* attributes, PyObject* tensor) {
+  // Asking torch gives a storage that is copied on write its own memory.
+  char* address = reinterpret_cast<char*>(integer(call(torch().data_ptr, storage)));
   const uint64_t length = integer(call(torch().nbytes, storage));
   if (length == 0 || !address) return Owned::borrow(Py_None);
+  if (block_in(attributes, storage)) return {};
   const heap::Allocation allocation = heap->heap->allocate(length);
   Owned block(wrap(heap, allocation.hold));
   const Owned other = new_storage(as_hold(block));
   Owned reference(PyWeakref_NewRef(storage, nullptr));
   const bool alone = tensor != Py_None && is_only_user(tensor, storage);
   const Owned kept = alone ? Owned() : make_kept(other, length, attributes, tensor);
-  if (is_moving(storage) || address_of(storage) != address) return {};
+  if (is_moving(storage) || address_now(storage) != address) return {};
 
   copy(*heap->heap, allocation, storage, address);
   // What this replaces is dropped at the end, since dropping a buffer can run Python.
@@ -101,10 +102,9 @@ Owned move_in(HeapObject* heap, PyObject* storage, PyObject* tensor, bool even_i
   const Owned attributes = attributes_of(storage);
   while (true) {
     while (is_moving(storage)) without_gil([] { std::this_thread::sleep_for(std::chrono::microseconds(100)); });
-    char* address = address_of(storage);
-    if (PyObject* block = block_in(attributes, address)) return Owned::borrow(block);
+    if (PyObject* block = block_in(attributes, storage)) return Owned::borrow(block);
     if (!even_if_shared && is_true(call(torch().is_shared, storage))) return Owned::borrow(Py_None);
-    if (Owned block = try_to_move(heap, storage, attributes, tensor, address)) return block;
+    if (Owned block = try_to_move(heap, storage, attributes, tensor)) return block;
   }
 }
 
@@ -117,9 +117,7 @@ PyObject* move_function(PyObject*, PyObject* const* arguments, Py_ssize_t count)
 
 PyObject* block_of(PyObject*, PyObject* storage) {
   return entry([&] {
-    const Owned attributes = attributes_of(storage);
-    const bool named = PyDict_GetItem(attributes, NAME("_torchshare_block"));
-    PyObject* block = named ? block_in(attributes, address_of(storage)) : nullptr;
+    PyObject* block = block_in(attributes_of(storage), storage);
     return Py_NewRef(block ? block : Py_None);
   });
 }
@@ -133,35 +131,46 @@ PyObject* storage_of(PyObject*, PyObject* block) {
   });
 }
 
-// False unless DLPack can describe the view, and it reaches from the first of `length` bytes to the last.
-bool read_form(Form& form, uint64_t length, PyObject* dtype, PyObject* sizes, PyObject* strides) {
-  PyObject* type = PyDict_GetItem(torch().dlpack_types, dtype);
-  const Py_ssize_t dimensions = PyTuple_Size(sizes);
-  check(dimensions);
-  if (!type || dimensions > Form::kMostDimensions || dimensions != PyTuple_Size(strides)) return false;
-  form.code = integer(PyTuple_GetItem(type, 0));
-  form.bits = integer(PyTuple_GetItem(type, 1));
-  form.dimensions = dimensions;
-  uint64_t last = 0;
-  for (Py_ssize_t at = 0; at < dimensions; ++at) {
-    form.sizes[at] = integer(PyTuple_GetItem(sizes, at));
-    form.strides[at] = integer(PyTuple_GetItem(strides, at));
-    if (form.sizes[at] < 1 || form.strides[at] < 0) return false;
-    last += (form.sizes[at] - 1) * form.strides[at];
-  }
-  return (last + 1) * (form.bits / 8) == length;
+const unsigned char* bytes_in(PyObject* view) {
+  const char* bytes = PyBytes_AsString(view);
+  if (!bytes) throw Raised();
+  return reinterpret_cast<const unsigned char*>(bytes);
 }
 
+heap::Ticket ticket_in(PyObject* view) {
+  const unsigned char* bytes = bytes_in(view);
+  return heap::Ticket::decode(bytes, std::min<size_t>(Py_SIZE(view), View::kTicketBytes));
+}
+
+// Most tensors cover a block that is new here, and one call into torch then makes both tensor and storage.
 PyObject* first_tensor(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
   return entry([&] {
-    expect_arguments(count, 4);
-    HoldObject* block = as_hold(arguments[0]);
-    Form form;
-    if (storage_now(block) == Py_None && read_form(form, block->hold.length, arguments[1], arguments[2], arguments[3])) {
-      Owned tensor = tensor_over(block, form);
-      if (adopt(block, call(torch().untyped_storage, tensor))) return tensor.release();
+    expect_arguments(count, 2);
+    auto* heap = reinterpret_cast<HeapObject*>(arguments[0]);
+    const heap::Ticket ticket = ticket_in(arguments[1]);
+    if (object(heap) == Py_None || ticket.heap != heap->id) Py_RETURN_NONE;
+    const Form form = View::read_form(bytes_in(arguments[1]), Py_SIZE(arguments[1]));
+    Owned block(wrap(heap, heap->heap->redeem(ticket)));
+    if (storage_now(as_hold(block)) == Py_None && form.covers(as_hold(block)->hold.length)) {
+      Owned tensor = tensor_over(as_hold(block), form);
+      if (adopt(as_hold(block), call(torch().untyped_storage, tensor))) return tensor.release();
     }
-    Py_RETURN_NONE;
+    return block.release();
+  });
+}
+
+PyObject* read_view(PyObject*, PyObject* view) {
+  return entry([&] {
+    const auto ticket = ticket_in(view).encode();
+    const Form form = View::read_form(bytes_in(view), Py_SIZE(view));
+    const Owned sizes(PyTuple_New(form.dimensions)), strides(PyTuple_New(form.dimensions));
+    for (int at = 0; at < form.dimensions; ++at) {
+      PyTuple_SetItem(sizes, at, Owned(PyLong_FromLongLong(form.sizes[at])).release());
+      PyTuple_SetItem(strides, at, Owned(PyLong_FromLongLong(form.strides[at])).release());
+    }
+    const Owned ticket_bytes(PyBytes_FromStringAndSize(reinterpret_cast<const char*>(ticket.data()), ticket.size()));
+    return Py_BuildValue("O(ii)OOL", ticket_bytes.get(), int(form.code), int(form.bits), sizes.get(), strides.get(),
+                         static_cast<long long>(form.offset));
   });
 }
 
@@ -170,7 +179,7 @@ PyObject* leave_block(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
     expect_arguments(count, 2);
     PyObject *storage = arguments[0], *empty = arguments[1];
     const Owned attributes = attributes_of(storage);
-    if (PyObject* found = block_in(attributes, address_of(storage))) {
+    if (PyObject* found = block_in(attributes, storage)) {
       HoldObject* block = as_hold(found);
       const Owned kept = make_kept(empty, block->hold.length, attributes, Py_None);
       check(PyDict_SetItem(attributes, NAME("_torchshare_kept"), kept));
@@ -187,6 +196,7 @@ PyMethodDef storage_functions[] = {
     method("block_of", block_of, METH_O),
     method("storage_of", storage_of, METH_O),
     method("first_tensor", first_tensor, METH_FASTCALL),
+    method("read_view", read_view, METH_O),
     method("leave_block", leave_block, METH_FASTCALL),
     {},
 };

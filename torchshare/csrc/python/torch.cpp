@@ -16,18 +16,25 @@ std::vector<uint64_t> numbers_in(PyObject* tuple) {
 Torch* load_torch() {
   const Owned module(PyImport_ImportModule("torchshare._compat.tensors"));
   const auto get = [&](const char* name) { return Owned(PyObject_GetAttrString(module, name)).release(); };
-  return new Torch{get("Tensor"),          get("forward_ad"),      get("from_dlpack"),
-                   get("swap"),            get("untyped_storage"), get("data_ptr"),
-                   get("nbytes"),          get("shared_by_torch"), get("DTYPE_NAMES"),
-                   get("DLPACK_TYPES"),    get("SPARSE_LAYOUTS"),  integer(get("KEYS_AT")),
-                   integer(get("COUNT_AT")), numbers_in(get("DENSE_KEYS")), numbers_in(get("SPARSE_KEYS"))};
+  return new Torch{get("Tensor"), get("forward_ad"), get("from_dlpack"), get("swap"),
+                   get("untyped_storage"), get("data_ptr"), get("nbytes"), get("shared_by_torch"),
+                   get("DLPACK_TYPES"), get("SPARSE_LAYOUTS"), integer(get("COUNT_AT")),
+                   numbers_in(get("OFFSETS")), numbers_in(get("DENSE_KEYS")), numbers_in(get("SPARSE_KEYS"))};
 }
 
-// A field of the C++ object behind a tensor or a storage.
+// The fields of Offsets in _compat/tensors.py.
+enum Offset { kTensor, kStorage, kData, kKeys, kAutograd, kDimensions, kOffset };
+
 template <class T>
-T field_of(PyObject* self, int64_t offset) {
-  const int64_t address = integer(attribute(self, NAME("_cdata")));
-  return __atomic_load_n(reinterpret_cast<const T*>(address + offset), __ATOMIC_RELAXED);
+T field(const void* start, uint64_t offset) {
+  return __atomic_load_n(reinterpret_cast<const T*>(static_cast<const char*>(start) + offset), __ATOMIC_RELAXED);
+}
+
+// The C++ object behind a tensor or a storage.
+const void* behind(PyObject* self, Offset kind) {
+  const std::vector<uint64_t>& offsets = torch().offsets;
+  if (offsets.empty()) return reinterpret_cast<void*>(integer(attribute(self, NAME("_cdata"))));
+  return field<const void*>(self, offsets[kind]);
 }
 
 // The layout of DLPack's DLManagedTensor, followed by what it points to.
@@ -66,16 +73,18 @@ const Torch& torch() {
 
 Plain plainness(PyObject* tensor) {
   const Torch& t = torch();
-  if (object(Py_TYPE(tensor)) != t.tensor_type || t.keys_at < 0) return Plain::No;
+  if (object(Py_TYPE(tensor)) != t.tensor_type || t.offsets.empty()) return Plain::No;
   // The dispatch keys rule out every special kind of tensor at once, also those that torch adds later.
-  const auto keys = field_of<uint64_t>(tensor, t.keys_at);
+  const auto keys = field<uint64_t>(behind(tensor, kTensor), t.offsets[kKeys]);
   const bool dense = std::count(t.dense_keys.begin(), t.dense_keys.end(), keys);
   if (!dense && !std::count(t.sparse_keys.begin(), t.sparse_keys.end(), keys)) return Plain::No;
-  for (PyObject* name :
-       {NAME("requires_grad"), NAME("__dict__"), NAME("_backward_hooks"), NAME("_post_accumulate_grad_hooks")}) {
-    if (is_true(attribute(tensor, name))) return Plain::No;
+  if (is_true(Owned(PyObject_GenericGetDict(tensor, nullptr)))) return Plain::No;
+  if (field<const void*>(behind(tensor, kTensor), t.offsets[kAutograd])) {
+    for (PyObject* name : {NAME("requires_grad"), NAME("_backward_hooks"), NAME("_post_accumulate_grad_hooks")}) {
+      if (is_true(attribute(tensor, name))) return Plain::No;
+    }
+    if (integer(attribute(t.forward_ad, NAME("_current_level"))) >= 0) return Plain::No;  // It may have a tangent.
   }
-  if (integer(attribute(t.forward_ad, NAME("_current_level"))) >= 0) return Plain::No;  // it may have a tangent
   return dense ? Plain::Dense : Plain::Sparse;
 }
 
@@ -83,19 +92,44 @@ bool is_only_user(PyObject* tensor, PyObject* storage) {
   const Torch& t = torch();
   // Each count includes one for the Python object. An array from numpy() adds one to the storage's, and a
   // DLPack export adds one to the storage's or to a tensor's.
-  const auto count = [&](PyObject* self) { return field_of<uint32_t>(self, t.count_at); };
-  if (t.count_at < 0 || count(tensor) != 1) return false;
-  const uint32_t tensors = count(storage) - 1;
+  const auto count = [&](PyObject* self, Offset kind) { return field<uint32_t>(behind(self, kind), t.count_at); };
+  if (t.count_at < 0 || count(tensor, kTensor) != 1) return false;
+  const uint32_t tensors = count(storage, kStorage) - 1;
   if (tensors != 2) return tensors == 1;
   const Owned base = attribute(tensor, NAME("_base"));
-  return base != Py_None && object(Py_TYPE(base.get())) == t.tensor_type && count(base) == 2 &&
+  return base != Py_None && object(Py_TYPE(base.get())) == t.tensor_type && count(base, kTensor) == 2 &&
          attribute(base, NAME("layout")) == attribute(tensor, NAME("layout")) &&
          call(t.untyped_storage, base) == storage;
 }
 
+bool read_form(PyObject* tensor, Form& form) {
+  const Torch& t = torch();
+  PyObject* type = PyDict_GetItem(t.dlpack_types, attribute(tensor, NAME("dtype")));
+  const auto number = [&](Offset kind, int place) {
+    return field<int64_t>(behind(tensor, kTensor), t.offsets[kind] + place * sizeof(int64_t));
+  };
+  form.dimensions = number(kDimensions, 0);
+  if (!type || form.dimensions > Form::kMostDimensions) return false;
+  form.code = integer(PyTuple_GetItem(type, 0));
+  form.bits = integer(PyTuple_GetItem(type, 1));
+  form.offset = number(kOffset, 0);
+  for (int at = 0; at < form.dimensions; ++at) {
+    form.sizes[at] = number(kDimensions, 1 + at);
+    form.strides[at] = number(kDimensions, 1 + Form::kMostDimensions + at);
+    if (form.strides[at] < 0) return false;
+  }
+  return true;
+}
+
+char* address_now(PyObject* storage) {
+  const Torch& t = torch();
+  if (t.offsets.empty()) return reinterpret_cast<char*>(integer(call(t.data_ptr, storage)));
+  return field<char*>(behind(storage, kStorage), t.offsets[kData]);
+}
+
 Owned tensor_over(HoldObject* block, const Form& form) {
-  auto* self = new Export{block->hold.address, kDlpackCpu, 0, form.dimensions, form.code, form.bits, 1, nullptr,
-                          nullptr, 0, Py_NewRef(object(block)), end_export, form};
+  auto* self = new Export{block->hold.address, kDlpackCpu, 0, int32_t(form.dimensions), uint8_t(form.code),
+                          uint8_t(form.bits), 1, nullptr, nullptr, 0, Py_NewRef(object(block)), end_export, form};
   self->sizes = self->form.sizes.data();
   self->strides = self->form.strides.data();
   const Owned capsule(PyCapsule_New(self, "dltensor", nullptr));

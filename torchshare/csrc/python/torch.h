@@ -2,18 +2,17 @@
 // all of this, and documents each name.
 #pragma once
 
-#include <array>
-
 #include "reference.h"
+#include "view.h"
 
 namespace torchshare::python {
 
 struct Torch {
   PyObject *tensor_type, *forward_ad, *from_dlpack, *swap;
   PyObject *untyped_storage, *data_ptr, *nbytes, *is_shared;
-  PyObject *dtype_names, *dlpack_types, *sparse_layouts;
-  int64_t keys_at, count_at;  // offsets into torch's C++ objects, or -1 where the probe failed
-  std::vector<uint64_t> dense_keys, sparse_keys;
+  PyObject *dlpack_types, *sparse_layouts;
+  int64_t count_at;  // -1 if the probe failed
+  std::vector<uint64_t> offsets, dense_keys, sparse_keys;  // empty if the probe failed
 };
 
 const Torch& torch();
@@ -24,14 +23,10 @@ enum class Plain { No, Dense, Sparse };
 Plain plainness(PyObject* tensor);
 // Whether nothing uses the storage but `tensor` and the tensor that it is a view of. False in doubt.
 bool is_only_user(PyObject* tensor, PyObject* storage);
-
-// How DLPack describes a tensor's elements and their places.
-struct Form {
-  static constexpr int kMostDimensions = 8;
-  uint8_t code, bits;
-  int32_t dimensions;
-  std::array<int64_t, kMostDimensions> sizes, strides;
-};
+// Reads the form of a strided tensor that is plain, or is a buffer of one. False if a Form cannot hold it.
+bool read_form(PyObject* tensor, Form& form);
+// Where the storage's memory is. Unlike data_ptr(), it may leave memory that is copied on write as it is.
+char* address_now(PyObject* storage);
 
 // A tensor at the start of the block, with a new storage that holds the block until torch frees it.
 Owned tensor_over(HoldObject* block, const Form& form);
