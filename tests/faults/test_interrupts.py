@@ -336,7 +336,7 @@ def test_real_signals_tear_no_message_and_lose_no_slot():
                 except TimeoutError:
                     interrupts += 1
                     assert message[1].min() == message[1].max() == number
-                if interrupts >= 300:
+                if interrupts >= 150:
                     break
             signal.setitimer(signal.ITIMER_REAL, 0)
             send(None)

@@ -16,7 +16,7 @@ from typing import Any
 
 from .. import _diagnose
 from .._extension import native
-from .._message import Message
+from .._message import Message, Route
 from .._system import interrupts
 from ..errors import TorchShareError
 from . import connections, routes, sending
@@ -27,6 +27,7 @@ Method = Callable[..., Any]
 
 # A backlog holds references to its objects, as on stock Python. A pickle of each could be far larger.
 _MOST_ENCODED_AHEAD = 16
+_ROUTE = "_torchshare_route"
 
 _module: Any = queues
 _stock_task_done = JoinableQueue.task_done
@@ -36,21 +37,23 @@ def put(stock: Method) -> Method:
     counts_tasks = stock.__qualname__.startswith("JoinableQueue")
 
     def put(self: Any, obj: Any, block: bool = True, timeout: float | None = None) -> None:
-        # A queue with a way of its own to fail, such as an executor's or loky's, is left to it.
-        if self._closed or self._on_queue_feeder_error is not REPORTS_BY_PRINTING:
+        route = self.__dict__.get(_ROUTE) or _route_if_standard(self)
+        if route is None or self._closed:
+            # A queue with a way of its own to fail, such as an executor's or loky's, is left to it.
+            ours = self._on_queue_feeder_error is REPORTS_BY_PRINTING and not self._closed
+            if ours and ((block and timeout is None) or not self.full()):
+                obj = _prepared(self, obj)
             return stock(self, obj, block, timeout)
-        if native is None or type(self) not in (Queue, JoinableQueue):
-            ready = not self.full() or (block and timeout is None)
-            return stock(self, _prepared(self, obj) if ready else obj, block, timeout)
         reservation = native.new_reservation(self, self._unfinished_tasks if counts_tasks else None)
         try:
             if not reservation.take(block, timeout):
                 raise Full
-            message = _encode_unnoticed(self, obj)
+            early = len(self._buffer) < _MOST_ENCODED_AHEAD
+            message = sending.encode_plain(obj, route, _module._ForkingPickler) if early else None
             if message is None or not reservation.write(message.data, message.pins):
                 item = message or _prepared(self, obj)
                 if self._thread is None:
-                    _start_feeder(self)
+                    _start_feeder(self, route)
                 reservation.hand_over(item)
         finally:
             reservation.cancel()
@@ -59,23 +62,22 @@ def put(stock: Method) -> Method:
     return put
 
 
-def _start_feeder(queue: Any) -> None:
+def _start_feeder(queue: Any, route: Route) -> None:
     with queue._notempty:
         if queue._thread is None:
             queue._start_thread()
+    setattr(queue, _ROUTE, route)
 
 
-def _encode_unnoticed(queue: Any, obj: object) -> Message | None:
-    """The message for `obj`, or None if the feeder has to encode it."""
-    writer = queue._writer
-    if (
-        len(queue._buffer) < _MOST_ENCODED_AHEAD
-        and sending.is_ours(_module._ForkingPickler)
-        and routes.is_standard(writer)
-        and queue._send_bytes == writer.send_bytes
-    ):
-        return sending.encode_plain(obj, routes.of_queue(writer, "items"))
-    return None
+def _route_if_standard(queue: Any) -> Route | None:
+    """`put` remembers the answer once the feeder runs, which reads these attributes only at its start."""
+    standard = (
+        type(queue) in (Queue, JoinableQueue)
+        and queue._on_queue_feeder_error is REPORTS_BY_PRINTING
+        and routes.is_standard(queue._writer)
+        and queue._send_bytes == queue._writer.send_bytes
+    )
+    return routes.of_queue(queue._writer, "items") if standard else None
 
 
 def _prepared(queue: Any, obj: Any) -> Any:

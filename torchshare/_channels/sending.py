@@ -48,10 +48,11 @@ class Rules(NamedTuple):
 
 _RULES = Rules()
 
-_STOCK_DUMPS = getattr(ForkingPickler.dumps, "__func__", None)
-if getattr(_STOCK_DUMPS, "__module__", None) != ForkingPickler.__module__:  # It was replaced before.
-    _STOCK_DUMPS = object()
 _PICKLERS_METHODS = vars(ForkingPickler)
+# It is None if the program has replaced the method before this import.
+_STOCK_DUMPS = (
+    _PICKLERS_METHODS["dumps"] if ForkingPickler.dumps.__module__ == ForkingPickler.__module__ else None
+)
 _new, _set_up, _dump = pickle.Pickler.__new__, pickle.Pickler.__init__, pickle.Pickler.dump
 
 
@@ -61,14 +62,12 @@ def send(writer: Any, obj: object, route: Route, pickler: Any, lock: Any = None)
 
 
 def encode(obj: object, route: Route, pickler: Any = ForkingPickler) -> Message:
-    if not is_ours(pickler):
-        return _encode_by(pickler, obj, route)
-    return encode_plain(obj, route) or _encode_by(None, obj, route)
+    return encode_plain(obj, route, pickler) or _encode_any(obj, route, pickler)
 
 
-def encode_plain(obj: object, route: Route) -> Message | None:
+def encode_plain(obj: object, route: Route, pickler: Any) -> Message | None:
     """The message for `obj`, if that is small and its pickling runs no code of the program. Else None."""
-    if native is None or route.remote or "reducer_override" in _PICKLERS_METHODS:
+    if not is_ours(pickler) or "reducer_override" in _PICKLERS_METHODS or route.remote or native is None:
         return None
     pins = native.new_pins(route.channel, family.home(), _RULES)
     try:
@@ -81,15 +80,15 @@ def encode_plain(obj: object, route: Route) -> Message | None:
     message = Message(route, pins)
     message.data = data
     if pins:
-        _after_pinning(pins)
+        _after_pinning(pins, route)
         if route.cargo in envelope.LABELLED:
             message.data = envelope.seal(route, obj, data)
     return message
 
 
-def _encode_by(pickler: Any, obj: object, route: Route) -> Message:
+def _encode_any(obj: object, route: Route, pickler: Any) -> Message:
     try:
-        message = _pickle(obj, route) if pickler is None else _pickle_by(pickler, obj, route)
+        message = _pickle(obj, route) if is_ours(pickler) else _pickle_by(pickler, obj, route)
     except Exception as error:
         interrupts.reraise(error)
         if (failure := envelope.for_failure(route, obj, error)) is None:
@@ -142,11 +141,12 @@ def run(message: Message, pickler: Any, buffer: io.BytesIO, obj: object) -> None
     thread.message = outer
     message.data = buffer.getvalue()
     if message.pins:
-        _after_pinning(message.pins)
+        _after_pinning(message.pins, message.route)
 
 
-def _after_pinning(pins: Any) -> None:
-    if not native.is_dumpable():
+def _after_pinning(pins: Any, route: Route) -> None:
+    # Only the family, which has the heap already, reads a queue's own pipe.
+    if route.cargo is None and not native.is_dumpable():
         make_reachable(pins)
     kept.review_if_due()
 
@@ -177,4 +177,4 @@ def _pickle_by(pickler: Any, obj: object, route: Route) -> Message:
 
 def is_ours(pickler: Any) -> bool:
     """Whether the program has left ForkingPickler in its place, and has not replaced its `dumps`."""
-    return pickler is ForkingPickler and getattr(pickler.dumps, "__func__", None) is _STOCK_DUMPS
+    return pickler is ForkingPickler and _PICKLERS_METHODS["dumps"] is _STOCK_DUMPS

@@ -40,6 +40,9 @@ def _code_of(handler: Any) -> CodeType | None:
 
 def _was_given(frame: FrameType, interrupted: FrameType) -> bool:
     """Python calls a handler with the frame that it interrupts, which may end up in its `*args`."""
+    # Reading the variables of a frame that is handling the error would make a cycle through its traceback.
+    if frame.f_globals.get("__name__", "").startswith("torchshare."):
+        return False
     for value in frame.f_locals.values():
         if value is interrupted or (type(value) is tuple and any(item is interrupted for item in value[:4])):
             return True
