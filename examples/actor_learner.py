@@ -1,11 +1,11 @@
-"""An actor plays with a shared policy, and a learner improves it from what arrives on a Queue.
+"""An actor plays with a shared policy, and a learner improves it from what arrives on a queue.
 
     python examples/actor_learner.py
 
 The game: the actor sees four numbers, and is rewarded for pointing at the largest.
 """
 
-from multiprocessing.queues import JoinableQueue
+from multiprocessing.synchronize import Event
 from typing import NamedTuple
 
 import torch
@@ -35,11 +35,11 @@ def play(policy: nn.Module) -> Rollout:
     return Rollout(observations, actions, choice.log_prob(actions), rewards)
 
 
-def act(policy: nn.Module, queue: JoinableQueue) -> None:
+def act(policy: nn.Module, queue: torchshare.Queue[Rollout], finished: Event) -> None:
     torch.set_num_threads(1)
     for _ in range(ROLLOUTS):
         queue.put(play(policy))  # the learner's updates are already in `policy`
-    queue.join()
+    finished.wait()  # only where there is no heap does a tensor need its sender alive
 
 
 def learn(policy: nn.Module, optimizer: torch.optim.Optimizer, rollout: Rollout) -> None:
@@ -57,15 +57,15 @@ def main() -> None:
     policy = torchshare.share(nn.Linear(CHOICES, CHOICES))
     optimizer = torch.optim.Adam(policy.parameters(), lr=0.05)
     context = torchshare.get_context()
-    queue = context.JoinableQueue(maxsize=2)
-    actor = context.Process(target=act, args=(policy, queue), daemon=True)
+    queue, finished = torchshare.Queue[Rollout](maxsize=2), context.Event()
+    actor = context.Process(target=act, args=(policy, queue, finished), daemon=True)
     actor.start()
     rewards = []
     for _ in range(ROLLOUTS):
         rollout = queue.get(timeout=60)
         learn(policy, optimizer, rollout)
         rewards.append(rollout.rewards.mean().item())
-        queue.task_done()
+    finished.set()
     actor.join()
     print(f"the actor's reward: {rewards[0]:.2f} at first, {rewards[-1]:.2f} at last")
 

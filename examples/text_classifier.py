@@ -6,17 +6,15 @@ FOLDER has one sub-folder of text files per class. Without it, the task is to te
 Python's standard library a few lines of source come from.
 
 Readers hash text into sparse batches and put them on a queue. Workers take them off and train one
-shared model without locks. It is all plain torch.multiprocessing, plus `import torchshare`.
+shared model without locks. It is plain torch.multiprocessing, with torchshare.Queue as its queue.
 """
 
 import argparse
 import math
 import sys
 import time
-from collections.abc import Callable
-from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
-from multiprocessing.queues import JoinableQueue
+from multiprocessing.synchronize import Event
 from pathlib import Path
 
 import corpus
@@ -27,22 +25,22 @@ from fasttext_model import LEARNING_RATE, FastText, accuracy, train_step
 import torchshare
 
 BATCH_SIZE = 64
+Batches = torchshare.Queue[corpus.Batch | None]
 
 
-def read(folder: Path | None, count: int, seed: int, queue: JoinableQueue) -> None:
+def read(folder: Path | None, count: int, seed: int, queue: Batches, finished: Event) -> None:
     torch.set_num_threads(1)
     for batch in corpus.batches(corpus.load(folder).train, count, BATCH_SIZE, seed):
         queue.put(batch)
-    queue.join()
+    finished.wait()  # only where there is no heap does a tensor need its sender alive
 
 
-def work(model: FastText, queue: JoinableQueue, seen: torch.Tensor) -> None:
+def work(model: FastText, queue: Batches, seen: torch.Tensor) -> None:
     torch.set_num_threads(1)
     optimizer = torch.optim.SGD(model.parameters(), lr=LEARNING_RATE)
     for batch in iter(queue.get, None):
         train_step(model, optimizer, batch)
         seen += len(batch.labels)
-        queue.task_done()
 
 
 class ProgressBar:
@@ -62,28 +60,31 @@ class ProgressBar:
             print(line, end="\n" if done == self.total else end, file=sys.stderr, flush=True)
 
 
-def wait_for(awaited: list[BaseProcess], everyone: list[BaseProcess], tick: Callable[[], None]) -> None:
-    """Return once `awaited` have ended. Exit if anyone fails, since the rest would wait for ever."""
+def watch(everyone: list[BaseProcess], seen: torch.Tensor, total: int) -> None:
+    """Return once the workers have seen `total` examples. Exit if anyone fails, since some are then lost."""
+    bar = ProgressBar(total)
     while True:
-        running = [process.sentinel for process in awaited if process.is_alive()]
-        tick()
+        done = int(seen.sum())
+        bar.show(done)
         for process in everyone:
             if process.exitcode:
                 sys.exit(f"\nerror: {process.name} died with exit code {process.exitcode}.")
-        if not running:
+        if done == total:
             return
-        wait(running, timeout=0.1)
+        time.sleep(0.02)
 
 
 def train(model: FastText, args: argparse.Namespace, examples: int) -> int:
     """Train on at least `examples` examples, and return how many the workers saw."""
     context = mp.get_context(args.start_method)
-    queue = context.JoinableQueue(max(16, args.workers))
+    queue, finished = Batches(maxsize=max(16, args.workers)), context.Event()
     seen = torch.zeros(args.workers, dtype=torch.int64).share_memory_()
     count = math.ceil(examples / BATCH_SIZE / args.readers)
     # Daemons, so that they end with this process after an error or Ctrl-C.
     readers = [
-        context.Process(target=read, args=(args.folder, count, i, queue), name=f"reader {i}", daemon=True)
+        context.Process(
+            target=read, args=(args.folder, count, i, queue, finished), name=f"reader {i}", daemon=True
+        )
         for i in range(args.readers)
     ]
     workers = [
@@ -94,11 +95,11 @@ def train(model: FastText, args: argparse.Namespace, examples: int) -> int:
     for process in everyone:
         process.start()
 
-    bar = ProgressBar(count * BATCH_SIZE * args.readers)
-    wait_for(readers, everyone, lambda: bar.show(int(seen.sum())))
-    for _ in workers:
-        queue.put(None)
-    wait_for(workers, everyone, lambda: None)
+    watch(everyone, seen, count * BATCH_SIZE * args.readers)
+    finished.set()
+    queue.put_many([None] * len(workers))
+    for process in everyone:
+        process.join()
     return int(seen.sum())
 
 

@@ -1,4 +1,4 @@
-"""The text classifier in examples/, run as a user runs it."""
+"""The text classifier and the drop-in program in examples/, run as a user runs them."""
 
 import os
 import re
@@ -68,6 +68,11 @@ def test_a_killed_process_ends_the_run(victim, name):
     assert demo.returncode == 1
     assert f"{name} died with exit code -9" in errors
     assert not any(child.is_running() for child in in_start_order)
+
+
+def test_the_example_with_a_standard_queue():
+    result = run_command([sys.executable, str(ROOT / "examples" / "drop_in.py")])
+    assert result.stdout == "1000 sparse batches arrived, with a sum of 64000\n"
 
 
 def test_a_missing_folder_is_one_line_of_error(tmp_path):

@@ -12,6 +12,7 @@ from .errors import MessageExpired, TorchShareError, TorchShareWarning, WorkerEr
 if _typing.TYPE_CHECKING:
     from . import cuda as cuda
     from . import distributed as distributed
+    from ._channels.heap_queue import Queue
     from ._data.freezing import freeze
     from ._training import Run, Worker, get_context, hogwild, share
     from .distributed import per_host
@@ -20,6 +21,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Local",
     "MessageExpired",
+    "Queue",
     "Run",
     "TorchShareError",
     "TorchShareWarning",
@@ -38,7 +40,8 @@ __all__ = [
     "trim",
     "uninstall",
 ]
-_HOMES = {"freeze": "._data.freezing", "per_host": ".distributed"}  # the other late names are for training
+# The modules of the names that are loaded late. All others of those are for training.
+_HOMES = {"Queue": "._channels.heap_queue", "freeze": "._data.freezing", "per_host": ".distributed"}
 
 
 def __getattr__(name: str) -> object:

@@ -54,6 +54,7 @@ std::string Checker::truth_fault() {
     check_regions();
     check_blocks();
     count_pins();
+    check_windows();
   });
 }
 
@@ -114,7 +115,7 @@ void Checker::check_blocks() const {
   require(disjoint(spans), "blocks overlap");
 
   std::set<uint64_t> serials;
-  for (const Index index : all({Kind::Block, Kind::Channel, Kind::Ticket})) {
+  for (const Index index : all({Kind::Block, Kind::Channel, Kind::Queue, Kind::Ticket})) {
     const uint64_t serial = record(index).serial;
     require(serial <= header().serial && serials.insert(serial).second, "a serial is given twice");
   }
@@ -125,7 +126,8 @@ std::vector<Checker::Pins> Checker::count_pins() const {
   std::vector<Pins> pins(h.record_end);
   const auto is = [&](Index index, Kind kind) { return index < h.record_end && record(index).kind == kind; };
   const auto pinned = [&](Index index) -> Pins& {
-    require(is(index, Kind::Block) || is(index, Kind::Channel), "a pin is on a record that is not in use");
+    require(is(index, Kind::Block) || is(index, Kind::Channel) || is(index, Kind::Queue),
+            "a pin is on a record that is not in use");
     return pins[index];
   };
   for (uint32_t member = 0; member < kMaxMembers; ++member) {
@@ -145,8 +147,9 @@ std::vector<Checker::Pins> Checker::count_pins() const {
     const uint16_t stager = record(index).stager();
     require(stager == kPosted || h.members[stager].state != State::Free, "a free slot has a staged ticket");
     if (const Index channel = record(index).ticket.channel; channel != kNone) {
-      require(is(channel, Kind::Channel), "a ticket's channel is gone");
-      pins[channel].unread += 1;
+      const bool loose = record(index).place.role == Role::Loose;
+      require(is(channel, Kind::Queue) || (loose && is(channel, Kind::Channel)), "a ticket's channel is gone");
+      (loose ? pins[channel].unread : pins[channel].in_messages) += 1;
     }
   }
   return pins;
@@ -155,11 +158,13 @@ std::vector<Checker::Pins> Checker::count_pins() const {
 void Checker::check_pins() const {
   const std::vector<Pins> pins = count_pins();
   uint64_t blocks = 0, bytes = 0, tickets = 0;
-  for (const Index index : all({Kind::Block, Kind::Channel})) {
+  for (const Index index : all({Kind::Block, Kind::Channel, Kind::Queue})) {
     const Record& own = record(index);
     require(own.holders == pins[index].holders && own.tickets == pins[index].tickets, "pins are miscounted");
     const bool kept = own.kind == Kind::Channel && own.keeps_unread && record(index).forwards();
-    require(kept || own.holders + own.tickets + pins[index].unread > 0, "a record stays without a pin");
+    require(kept || own.holders + own.tickets + pins[index].unread + pins[index].in_messages > 0,
+            "a record stays without a pin");
+    if (own.kind == Kind::Queue) check_messages(index, pins[index].in_messages);
     if (own.kind == Kind::Block) {
       blocks += 1, bytes += own.size, tickets += own.tickets;
       continue;
@@ -172,6 +177,7 @@ void Checker::check_pins() const {
   const Header& h = header();
   require(h.blocks == blocks && h.used_bytes == bytes && h.tickets == tickets, "a total is wrong");
   require(same_members(walk(h.channels, &Record::peers), all({Kind::Channel})), "the list of channels is wrong");
+  require(same_members(walk(h.queues, &Record::peers), all({Kind::Queue})), "the list of queues is wrong");
 
   std::vector<Index> listed, staged = all({Kind::Ticket});
   for (uint32_t member = 0; member < h.member_end; ++member) {
@@ -184,6 +190,33 @@ void Checker::check_pins() const {
   staged.erase(std::remove_if(staged.begin(), staged.end(), [&](Index t) { return record(t).stager() == kPosted; }),
                staged.end());
   require(same_members(listed, staged), "a staged ticket is misplaced");
+}
+
+void Checker::check_windows() const {
+  std::map<std::pair<Index, uint32_t>, int> bodies;  // by queue and number
+  for (const Index index : all({Kind::Ticket})) {
+    Record& ticket = record(index);
+    if (ticket.stager() == kPosted && ticket.place.role == Role::Body) bodies[{ticket.ticket.channel, ticket.place.number}] += 1;
+  }
+  for (const Index index : all({Kind::Queue})) {
+    const uint32_t head = record(index).window.head, tail = record(index).window.tail, most = record(index).maxsize();
+    require(most == 0 || tail - head <= most, "a queue holds more than its maxsize");
+    for (uint32_t number = head; number != tail; ++number) {
+      require(bodies[{index, number}] == 1, "a message has not exactly one body");
+    }
+  }
+}
+
+void Checker::check_messages(Index queue, uint32_t tickets) const {
+  const uint32_t head = record(queue).window.head, size = record(queue).window.tail - head;
+  const std::vector<Index> listed = walk(record(queue).messages, &Record::peers);
+  require(listed.size() == tickets, "a queue lists other tickets than its own");
+  uint32_t before = 0;
+  for (const Index index : listed) {
+    const uint32_t distance = record(index).place.number - head;
+    require(record(index).ticket.channel == queue && distance < size, "a queue has a ticket outside its window");
+    require(std::exchange(before, distance) <= distance, "a queue's messages are out of order");
+  }
 }
 
 // Blocks and free ranges cover each segment exactly once, and know their neighbours.
@@ -266,14 +299,7 @@ TEST(checker_finds_each_kind_of_damage) {
   heap->release(freed.index());
 
   Checker checker(*heap);
-  const auto expect = [&](auto& cell, auto value, const char* rule) {
-    const auto before = decltype(value)(cell);
-    cell = value;
-    context = std::string(rule) + " is expected, and this was found: " + checker.fault();
-    CHECK(mentions(checker.fault(), rule));
-    cell = before;
-    CHECK_SOUND(checker.fault());
-  };
+  const auto expect = [&](auto& cell, auto value, const char* rule) { checker.expect(cell, value, rule); };
   Header& h = checker.header();
   Record &block = checker.record(last.index()), &warm = checker.record(freed.index());
   expect(h.segments[0].offset, uint64_t(h.chunk_offsets[0]), "regions overlap");

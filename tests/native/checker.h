@@ -17,6 +17,16 @@ class Checker {
   std::string truth_fault();
   // That, and all that is derived from it: what must hold whenever the lock is free.
   std::string fault();
+  // Fails the test unless `value` in `cell` is reported under that rule. It then puts the old value back.
+  template <class T>
+  void expect(Cell<T>& cell, T value, const char* rule) {
+    const T before = cell;
+    cell = value;
+    context = std::string(rule) + " is expected, and this was found: " + fault();
+    CHECK(mentions(fault(), rule));
+    cell = before;
+    CHECK(fault().empty());
+  }
 
   Header& header() const { return *file_.as<Header>(); }
   Record& record(Index index) const { return chunk(index).records[index % kChunkRecords]; }
@@ -26,7 +36,7 @@ class Checker {
 
  private:
   struct Pins {
-    uint32_t holders = 0, tickets = 0, unread = 0;
+    uint32_t holders = 0, tickets = 0, unread = 0, in_messages = 0;
   };
 
   Chunk& chunk(Index index) const {
@@ -39,6 +49,8 @@ class Checker {
   void check_blocks() const;
   std::vector<Pins> count_pins() const;
   void check_pins() const;
+  void check_windows() const;
+  void check_messages(Index queue, uint32_t tickets) const;
   void check_tiling() const;
   void check_bins() const;
   void check_unused() const;

@@ -95,9 +95,7 @@ Outcome crash_once(const Operation& operation, long store, std::minstd_rand& ran
 }
 
 void crash_at_every_store(const Operation& operation) {
-  // Under a sanitizer a fork is slow, and every few stores have to do.
-  const char* text = std::getenv("CRASH_STRIDE");
-  const long stride = text ? std::atol(text) : 1;
+  const long stride = crash_stride();
   std::minstd_rand random;
   long deaths = 0, recoveries = 0;
   for (long store = 1;; store += stride, ++deaths) {

@@ -52,6 +52,11 @@ void die_before_store(long count, int signal) {
   last_signal = signal;
 }
 
+long crash_stride() {
+  const char* text = std::getenv("CRASH_STRIDE");
+  return text ? std::atol(text) : 1;
+}
+
 Gate::Gate() {
   int ends[2];
   CHECK(pipe(ends) == 0);

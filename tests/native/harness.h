@@ -35,6 +35,8 @@ inline bool mentions(const std::string& text, const char* word) { return text.fi
 
 // This process gets the signal just before its `count`th store to a heap from now. 0 means never.
 void die_before_store(long count, int signal = SIGKILL);
+// How many stores apart the deaths of a test are. Under a sanitizer a fork is slow, and every few stores have to do.
+long crash_stride();
 
 // Holds processes back until it is opened.
 class Gate {

@@ -79,7 +79,7 @@ def program(tmp_path_factory):
                 if build != "plain" and not runs_here(folder, build):
                     return None
                 # As one unit, it compiles several times faster.
-                sources = [*sorted(CSRC.glob("heap/*.cpp")), *sorted(HERE.glob("*.cpp"))]
+                sources = [CSRC / "core.cpp", *sorted(HERE.glob("*.cpp"))]
                 compile_program(target, "".join(f'#include "{s}"\n' for s in sources), build, timeout=300)
         return target
 

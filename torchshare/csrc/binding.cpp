@@ -5,6 +5,7 @@
 #include "python/module.cpp"
 #include "python/pins.cpp"
 #include "python/pipe.cpp"
+#include "python/queue.cpp"
 #include "python/reservation.cpp"
 #include "python/scan.cpp"
 #include "python/storages.cpp"

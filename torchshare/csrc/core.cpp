@@ -1,4 +1,4 @@
-// The heap as one translation unit, which compiles faster and lets its small functions be inlined.
+// The heap and the queue as one translation unit, which compiles faster and lets small functions be inlined.
 #include "heap/channels.cpp"
 #include "heap/cooling.cpp"
 #include "heap/file.cpp"
@@ -7,6 +7,7 @@
 #include "heap/lock.cpp"
 #include "heap/members.cpp"
 #include "heap/procfs.cpp"
+#include "heap/queues.cpp"
 #include "heap/recovery.cpp"
 #include "heap/segments.cpp"
 #include "heap/shelf.cpp"
@@ -14,3 +15,5 @@
 #include "heap/sweep.cpp"
 #include "heap/table.cpp"
 #include "heap/ticket.cpp"
+#include "queue/messages.cpp"
+#include "queue/waiting.cpp"

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..._channels.heap_queue import Queue
 from ..._heap.api import stats
 from ..._layouts import SPARSE, buffers
 from ..._training import Worker, hogwild
@@ -80,6 +81,25 @@ def _refusal(pool: Pool) -> None:
         raise AssertionError("a non-leaf tensor was sent")
 
 
+def _serve(requests: Queue[Tensor], answers: Queue[Tensor]) -> None:
+    while True:
+        answers.put_many(request * 2 for request in requests.get_many(8))
+
+
+def _queue(_: Pool) -> None:
+    """In the heap, a queue goes on after its consumer is killed. Without a heap that is not promised."""
+    requests, answers = Queue[Tensor](2), Queue[Tensor]()
+    for number in range(2 if stats().transport == "heap" else 1):
+        server = multiprocessing.get_context("spawn").Process(target=_serve, args=(requests, answers))
+        server.start()
+        try:
+            requests.put(torch.full((3,), number + 1.0), timeout=_TIMEOUT_S)
+            _expect(answers.get(timeout=_TIMEOUT_S), torch.full((3,), 2 * (number + 1.0)))
+        finally:
+            server.kill()
+            server.join()
+
+
 def _train_own_row(worker: Worker) -> None:
     for _ in range(10):
         worker.optimizer.zero_grad()
@@ -99,5 +119,6 @@ _CHECKS: dict[str, Callable[[Pool], None]] = {
     "sparse tensors": _sparse,
     "hooks": _hooks,
     "a non-leaf tensor is refused": _refusal,
+    "torchshare.Queue": _queue,
     "two Hogwild workers": _hogwild,
 }

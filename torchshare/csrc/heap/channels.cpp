@@ -11,8 +11,7 @@ Index Heap::add_channel(uint64_t inode, uint64_t stands_for) {
   channel.keeps_unread = false;
   channel.forwards() = false;
   channel.stands_for = stands_for;
-  channel.unread.first = kNone;
-  channel.unread.last = kNone;
+  channel.unread.clear();
   commit(index, Kind::Channel);
   table_.push(header_.channels, index);
   return index;
@@ -46,16 +45,21 @@ Seat Heap::add_seat(uint64_t inode, uint64_t stands_for) {
 Ticket Heap::stage(Reference target) {
   Lock lock(*this);
   make_ready();
+  return {id(), add_ticket(target.index), target, pid_, file_.descriptor(), life_};
+}
+
+Reference Heap::add_ticket(Index target) {
   const Index index = table_.take();
   Record& record = table_[index];
-  record.ticket.target = target.index;
+  record.ticket.target = target;
   record.ticket.channel = kNone;
+  record.place.role = Role::Loose;
   record.stager() = me_;
   const Reference self = commit(index, Kind::Ticket);
-  table_[target.index].tickets += 1;
-  if (table_[target.index].kind == Kind::Block) header_.tickets += 1;
+  table_[target].tickets += 1;
+  if (table_[target].kind == Kind::Block) header_.tickets += 1;
   table_.push(header_.members[me_].staged, index);
-  return {id(), self, target, pid_, file_.descriptor(), life_};
+  return self;
 }
 
 void Heap::post(const Ticket* tickets, size_t count, const ChannelName& channel) {
@@ -64,7 +68,7 @@ void Heap::post(const Ticket* tickets, size_t count, const ChannelName& channel)
   const bool known = is_channel(name);
   for (const Ticket* ticket = tickets; ticket != tickets + count; ++ticket) {
     const Index index = ticket->self.index;
-    if (!is_ticket(*ticket) || table_[index].stager() == kPosted) continue;
+    if (!is_staged(*ticket)) continue;
     table_.remove(*list_of_ticket(index), index);
     table_[index].ticket.channel = known ? Index(name.index) : kNone;
     table_[index].stager() = kPosted;  // COMMIT
@@ -73,12 +77,13 @@ void Heap::post(const Ticket* tickets, size_t count, const ChannelName& channel)
 }
 
 bool Heap::is_channel(const ChannelName& name) const {
-  return name.heap == id() && table_.matches(name.index, name.serial) && table_[name.index].kind == Kind::Channel;
+  return name.heap == id() && table_.matches(name.index, name.serial) && carries_tickets(table_[name.index].kind);
 }
 
 // Whether a channel has to stay without a holder or a ticket to it, because messages on it may still be loaded.
 bool Heap::outlasts_its_pins(Index index) const {
   Record& channel = table_[index];
+  if (channel.kind == Kind::Queue && channel.messages.first != kNone) return true;
   return channel.unread.first != kNone || (channel.forwards() && channel.keeps_unread);
 }
 
@@ -87,24 +92,28 @@ bool Heap::is_ticket(const Ticket& ticket) const {
          table_[ticket.self.index].kind == Kind::Ticket;
 }
 
+bool Heap::is_staged(const Ticket& ticket) const {
+  return is_ticket(ticket) && table_[ticket.self.index].stager() != kPosted;
+}
+
 // A staged ticket is on its member's list and a posted one on its channel's. One without a channel is on none.
 List* Heap::list_of_ticket(Index index) const {
   Record& record = table_[index];
   if (record.stager() != kPosted) return &header_.members[record.stager()].staged;
+  if (record.place.role != Role::Loose) return &table_[record.ticket.channel].messages;
   return record.ticket.channel != kNone ? &table_[record.ticket.channel].unread : nullptr;
 }
 
 Hold Heap::redeem(const Ticket& ticket) {
   Lock lock(*this);
-  if (me_ == kNobody) join();
+  make_ready_to_hold();
   const Index target = ticket.target.index;
   if (ticket.heap != id() || !table_.matches(target, ticket.target.serial) || table_[target].kind == Kind::Ticket) {
     throw Expired("this message's shared memory is gone: the message was loaded before and its tensors dropped, or "
                   "its channel was closed first. Load a message once, or send it again. To keep a tensor as bytes, "
                   "use pickle.dumps or torch.save, not ForkingPickler.");
   }
-  if (holds_.size() <= target) holds_.resize(header_.chunk_count * kChunkRecords);
-  const Hold result = hold(target, table_[target].kind == Kind::Block ? space_.enter(target) : nullptr);
+  const Hold result = hold_target(target);
   if (is_ticket(ticket)) drop_ticket(ticket.self.index);  // PINNED
   return result;
 }

@@ -17,7 +17,7 @@ ChannelName Heap::stand_in_for(const ChannelName& name) try {
   uint64_t inode = 0;
   if (Lock lock(*home); home->is_channel(name)) {
     channel = {Index(name.index), name.serial};
-    inode = home->table_[channel.index].inode();
+    if (home->table_[channel.index].kind == Kind::Channel) inode = home->table_[channel.index].inode();
     home->table_[channel.index].forwards() = true;
   }
 

@@ -75,8 +75,7 @@ Allocation Heap::allocate(uint64_t length) {
   {
     Lock lock(*this);
     make_ready();
-    const Index warm = space_.find(Kind::Warm, size);
-    if (warm != kNone && within_max_bytes(size) && space_.try_to_map(warm)) return take(warm, length);
+    if (const Index warm = find_warm(size); warm != kNone) return take(warm, length);
   }
   make_room(length);
 
@@ -102,6 +101,11 @@ Allocation Heap::allocate(uint64_t length) {
     }
     merge_free_ranges();
   }
+}
+
+Index Heap::find_warm(uint64_t size) {
+  const Index range = space_.find(Kind::Warm, size);
+  return range != kNone && within_max_bytes(size) && space_.try_to_map(range) ? range : kNone;
 }
 
 Index Heap::find_range(uint64_t size) {
@@ -155,16 +159,22 @@ bool Heap::within_max_bytes(uint64_t size) const {
   return header_.max_bytes == 0 || header_.used_bytes + size <= header_.max_bytes;
 }
 
+// The caller pins the block before it lets go of the lock.
+void Heap::add_block(Index range, uint64_t length) {
+  const uint64_t size = Space::size_for(length);
+  space_.carve(range, size);
+  table_[range].slack = size - length;
+  commit(range, Kind::Block);
+  header_.used_bytes += size;
+  header_.blocks += 1;
+}
+
 Allocation Heap::take(Index range, uint64_t length) {
   char* address = space_.enter(range);  // the last step that can fail
   Record& record = table_[range];
   const uint64_t size = Space::size_for(length);
   const uint64_t warm = record.kind == Kind::Warm ? std::min<uint64_t>(record.size, size) : 0;
-  space_.carve(range, size);
-  record.slack = size - length;
-  commit(range, Kind::Block);
-  header_.used_bytes += size;
-  header_.blocks += 1;
+  add_block(range, length);
   const Allocation allocation{hold(range, address), space_.file_offset(range), std::min(warm, length),
                               space_.note_mapped(range, warm)};
   if (warm < size) space_.owe(size - warm);  // max_bytes now leaves less room for idle memory
@@ -208,9 +218,14 @@ bool Heap::may_write(const Allocation& allocation) const {
 
 // Does ahead of an operation whatever could make it fail half-way.
 void Heap::make_ready() {
-  if (me_ == kNobody) join();
   if (!table_.has_spare()) reap_dead();
   if (!table_.has_spare()) table_.add_chunk();
+  make_ready_to_hold();
+}
+
+// The same for an operation that takes no record, and so works on a full table too.
+void Heap::make_ready_to_hold() {
+  if (me_ == kNobody) join();
   if (const size_t records = header_.chunk_count * kChunkRecords; holds_.size() < records) holds_.resize(records);
 }
 
@@ -231,6 +246,11 @@ Hold Heap::hold(Index index, char* address) {
   return {{index, record.serial}, address, address ? record.size - record.slack : 0};
 }
 
+// A hold on what a ticket pins. It throws if a block cannot be mapped.
+Hold Heap::hold_target(Index index) {
+  return hold(index, table_[index].kind == Kind::Block ? space_.enter(index) : nullptr);
+}
+
 void Heap::add_holder(uint32_t member, Index index) {
   table_.set_hold(member, index, true);
   table_[index].holders += 1;
@@ -242,7 +262,7 @@ void Heap::remove_holder(uint32_t member, Index index) {
   settle(index);
 }
 
-// Frees a block or a channel if nothing needs it any more (PINNED).
+// Frees a block, a channel or a queue if nothing needs it any more (PINNED).
 void Heap::settle(Index index) {
   Record& record = table_[index];
   if (record.holders != 0 || record.tickets != 0) return;
@@ -250,8 +270,8 @@ void Heap::settle(Index index) {
     header_.used_bytes -= record.size;
     header_.blocks -= 1;
     space_.free(index);
-  } else if (record.kind == Kind::Channel && !outlasts_its_pins(index)) {
-    table_.remove(header_.channels, index);
+  } else if (carries_tickets(record.kind) && !outlasts_its_pins(index)) {
+    table_.remove(record.kind == Kind::Queue ? header_.queues : header_.channels, index);
     table_.give_back(index);
   }
 }
@@ -274,6 +294,7 @@ void Heap::release(Index index) noexcept try {
     }
     sweep_now = !block && table_[index].forwards();
     remove_holder(me_, index);
+    sweep_now |= record.kind == Kind::Queue && record.holders == 0;
     if (!block && orphaned(index)) {
       header_.orphaned_since_sweep += unread_bytes(index);
       sweep_now |= header_.orphaned_since_sweep >= kReleasePerProbe;

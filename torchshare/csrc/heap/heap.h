@@ -1,7 +1,7 @@
 // One process's membership of a heap. layout.h states the rules that the comments here name.
 //
 // Any thread may call any method. The methods are in heap.cpp (locking, blocks and holds), channels.cpp
-// (tickets), members.cpp (joining, forking, dying), sweep.cpp, forwarding.cpp and recovery.cpp.
+// (tickets), members.cpp (joining, forking, dying), sweep.cpp, forwarding.cpp, queues.cpp and recovery.cpp.
 #pragma once
 
 #include <memory>
@@ -12,12 +12,16 @@
 #include "space.h"
 #include "ticket.h"
 
+namespace torchshare::queue {
+class Queue;
+}
+
 namespace torchshare::heap {
 
-// This process's hold on a block or a channel. It lasts until Heap::release(record.index).
+// This process's hold on a block, a channel or a queue. It lasts until Heap::release(record.index).
 struct Hold {
   Reference record;
-  char* address = nullptr;  // null for a channel
+  char* address = nullptr;  // null unless it is a block
   uint64_t length = 0;
 };
 
@@ -97,6 +101,8 @@ class Heap {
   void trim();
 
  private:
+  friend class queue::Queue;  // It changes its records under the heap's lock.
+
   static constexpr uint32_t kNobody = UINT32_MAX;
 
   // This process's mutex, which a fork waits for, and then the heap's own. Its holder never waits for
@@ -146,11 +152,15 @@ class Heap {
 
   // These are called with the lock.
   bool within_max_bytes(uint64_t size) const;
+  Index find_warm(uint64_t size);
   Index find_range(uint64_t size);
+  void add_block(Index range, uint64_t length);
   Allocation take(Index range, uint64_t length);
   Reference commit(Index index, Kind kind);
   Hold hold(Index index, char* address);
+  Hold hold_target(Index index);
   void make_ready();
+  void make_ready_to_hold();
   void add_holder(uint32_t member, Index index);
   void remove_holder(uint32_t member, Index index);
   void settle(Index index);
@@ -162,9 +172,16 @@ class Heap {
   uint64_t unread_bytes(Index channel) const;
   std::vector<Reference> orphans_worth_a_look(bool thorough);
   void drop_unread(Reference channel);
+  Reference add_ticket(Index target);
   bool is_ticket(const Ticket& ticket) const;
+  bool is_staged(const Ticket& ticket) const;
   List* list_of_ticket(Index index) const;
   void drop_ticket(Index index);
+  Index add_queue(uint32_t maxsize);
+  bool is_outside_window(Index ticket) const;
+  void sort_messages(Index queue);
+  std::vector<Reference> unreachable_queues() const;
+  void drop_unreachable_queues();
   void join();
   uint32_t claim_slot(State state, Life life);
   bool reap_if_dead(uint32_t member);

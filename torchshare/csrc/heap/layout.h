@@ -3,7 +3,8 @@
 // The file is a header followed by regions: chunks of the table, which stay, and segments of data, which
 // are retired once they are empty and have no pages. A member is a process that uses the heap. A block is a
 // range of a segment. A channel stands for the receiving end of a pipe or socket. Blocks and channels are
-// pinned by their holders (members) and by tickets (references inside unread messages).
+// pinned by their holders (members) and by tickets (references inside unread messages). So is a queue, which
+// is a channel that carries its messages itself, by the further rules of queue/queue.h.
 //
 // TRUTH    The fields marked "truth" say all that there is to know. Every other field is derived from
 //          them, and Heap::rebuild() derives it anew after a member has died with the lock in hand.
@@ -19,8 +20,8 @@
 // UNREAD   A ticket ends when it is redeemed or cancelled, or when its channel is an orphan: unpinned,
 //          and open in no process. A ticket without a channel waits to be redeemed.
 // SERIAL   No serial is given twice, so a reference to a record that was reused matches nothing.
-// BRIEF    No data is copied, punched out or unmapped with the lock in hand, and /proc is not read. A free
-//          range that is being punched out is marked as cooling, which keeps it from being reused.
+// BRIEF    With the lock in hand, at most a few KiB are copied, nothing is punched out or unmapped, and /proc is
+//          not read. A free range that is being punched out is marked as cooling, so that it is not reused.
 // DOUBT    A member that cannot record what a forked child holds becomes immortal: it leaks.
 #pragma once
 
@@ -30,7 +31,7 @@
 namespace torchshare::heap {
 
 // Changes with anything in this file, or with the encoding of a ticket.
-constexpr uint8_t kVersion = 3;
+constexpr uint8_t kVersion = 4;
 constexpr uint64_t kMagic = 0x6572'6168'7368'6374;
 
 constexpr uint32_t kMaxMembers = 2048;
@@ -63,6 +64,13 @@ class Cell {
   void operator+=(T amount) { *this = T(*this) + amount; }
   void operator-=(T amount) { *this = T(*this) - amount; }
 
+  // These two are for a field that processes wait on, and so read without the lock.
+  T observe() const { return value_.load(); }
+  void publish(T value) {
+    crash_point();
+    value_.store(value);
+  }
+
  private:
   static_assert(std::atomic<T>::is_always_lock_free);
   std::atomic<T> value_;
@@ -74,7 +82,15 @@ constexpr Index kNone = 0;
 
 // Warm and Cold are free ranges, with and without pages. Both are derived: free is what no block and no
 // cooling range covers.
-enum class Kind : uint8_t { Unused, Warm, Cold, Cooling, Block, Channel, Ticket };
+enum class Kind : uint8_t { Unused, Warm, Cold, Cooling, Block, Channel, Queue, Ticket };
+
+constexpr bool carries_tickets(Kind kind) { return kind == Kind::Channel || kind == Kind::Queue; }
+
+// What a ticket is to a message in a queue. Every ticket that is not part of such a message is loose.
+enum class Role : uint8_t { Loose, Body, Named };
+
+// A word that processes sleep on. Any value is safe.
+using Bell = std::atomic<uint32_t>;
 
 // Small blocks have segments of their own, so that they never pin a page between large ones.
 enum Arena : uint8_t { kSmall, kLarge };
@@ -85,6 +101,11 @@ struct Links {
 
 struct List {
   Cell<Index> first, last;
+
+  void clear() {
+    first = kNone;
+    last = kNone;
+  }
 };
 
 struct alignas(64) Record {
@@ -93,17 +114,32 @@ struct alignas(64) Record {
   Cell<uint16_t> segment;   // truth, of a block or a cooling range, as are its offset and size
   Cell<uint32_t> slack;     // truth, of a block: its size less the length that was asked for
   Cell<uint64_t> serial;    // truth
-  Cell<uint64_t> offset;    // within its segment
-  Cell<uint64_t> size;
+  union {
+    Cell<uint64_t> offset;  // within its segment
+    List messages;          // of a queue: the tickets of its messages, in their order
+    struct {
+      Cell<uint32_t> number;  // truth, as is the role
+      Cell<Role> role;
+    } place;  // of a ticket: its message in a queue
+  };
+  union {
+    Cell<uint64_t> size;
+    struct {
+      Bell message, room;
+    } bells;  // of a queue
+  };
   Cell<uint32_t> holders, tickets;  // how many pins of each kind
   union {
     Links neighbours;           // of a range: those on either side, in the segment
     Cell<uint64_t> stands_for;  // truth, of a channel: which channel of another heap it stands in for, or 0
+    struct {
+      Cell<uint32_t> head, tail;  // truth
+    } window;                     // of a queue
   };
-  Links peers;  // a bin, a list of tickets, or the channels, cooling or unused records
+  Links peers;  // a bin, a list of tickets, or the channels, queues, cooling or unused records
   union {
     Links age;    // of a warm range
-    List unread;  // of a channel: the tickets that travel on it
+    List unread;  // of a channel or a queue: the loose tickets that travel on it
     struct {
       Cell<Index> target, channel;  // truth
     } ticket;
@@ -112,7 +148,9 @@ struct alignas(64) Record {
   // A channel has no range, and uses these fields for its own ends.
   Cell<uint64_t>& inode() { return offset; }    // truth: of the receiving end; 0 for a child's start-up
   Cell<uint64_t>& last_look() { return size; }  // when /proc last showed an orphan's end to be open, or 0
-  Cell<uint32_t>& forwards() { return slack; }  // truth: another heap has a stand-in for it (forwarding.cpp)
+  Cell<uint16_t>& forwards() { return segment; }  // truth: another heap has a stand-in for it (forwarding.cpp)
+  // Nor has a queue, which may have a stand-in too.
+  Cell<uint32_t>& maxsize() { return slack; }  // truth: 0 is no limit
   // Nor has a ticket.
   Cell<uint16_t>& stager() { return segment; }  // truth: the member that it belongs to, or kPosted
   // A cooling range is never referred to, and so needs no serial.
@@ -178,7 +216,7 @@ struct Header {
 
   alignas(64) std::atomic<Life> last_life;  // truth; it is counted up without the lock
   Cell<uint64_t> file_size;                 // truth
-  List channels, cooling;
+  List channels, queues, cooling;
 
   // These only decide when and how something is done, so any value is safe.
   Cell<uint32_t> joined_since_sweep;

@@ -11,14 +11,6 @@ constexpr int kFutexWait = 0, kFutexWake = 1;  // from <linux/futex.h>, which a 
 constexpr int kSpins = 200;
 constexpr uint64_t kLongestSleep = 32, kBlindPatience = 2000;  // in milliseconds
 
-void relax() {
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("isb");
-#endif
-}
-
 }  // namespace
 
 void futex_wait(const void* word, uint32_t expected, uint64_t milliseconds) noexcept {

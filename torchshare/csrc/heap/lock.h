@@ -16,6 +16,15 @@ namespace torchshare::heap {
 void futex_wait(const void* word, uint32_t expected, uint64_t milliseconds) noexcept;
 void futex_wake(const void* word, int sleepers) noexcept;
 
+// One turn of a loop that spins.
+inline void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("isb");
+#endif
+}
+
 // One process's handle on the lock. Only one of its threads at a time may use it.
 class SharedMutex {
  public:

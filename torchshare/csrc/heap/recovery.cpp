@@ -11,10 +11,7 @@ void Heap::rebuild() {
 
   std::vector<Index> taken;
   uint64_t used_bytes = 0, blocks = 0;
-  header_.cooling.first = kNone;
-  header_.cooling.last = kNone;
-  header_.channels.first = kNone;
-  header_.channels.last = kNone;
+  for (List* list : {&header_.cooling, &header_.channels, &header_.queues}) list->clear();
   for (Index index = kNone + 1; index < header_.record_end; ++index) {
     Record& record = table_[index];
     const bool pinned = record.holders != 0 || record.tickets != 0;
@@ -27,6 +24,9 @@ void Heap::rebuild() {
       table_.push(header_.cooling, index);
     } else if (record.kind == Kind::Channel && (pinned || outlasts_its_pins(index))) {
       table_.push(header_.channels, index);
+    } else if (record.kind == Kind::Queue && (pinned || outlasts_its_pins(index))) {
+      table_.push(header_.queues, index);
+      sort_messages(index);
     } else if (record.kind != Kind::Ticket && record.kind != Kind::Unused) {
       record.kind = Kind::Unused;  // COMMIT
     }
@@ -41,29 +41,33 @@ void Heap::rebuild() {
 
 void Heap::count_pins() {
   const auto pinnable = [&](Index index) {
-    return table_[index].kind == Kind::Block || table_[index].kind == Kind::Channel;
+    return table_[index].kind == Kind::Block || carries_tickets(table_[index].kind);
   };
   for (Index index = kNone + 1; index < header_.record_end; ++index) {
     if (!pinnable(index)) continue;
     Record& record = table_[index];
     record.holders = 0;
     record.tickets = 0;
-    record.unread.first = kNone;
-    record.unread.last = kNone;
+    record.unread.clear();
+    if (record.kind == Kind::Queue) record.messages.clear();
   }
 
   // By COMMIT and PINNED, a bit or a ticket refers only to a record that is in use.
   for (uint32_t member = 0; member < header_.member_end; ++member) {
     if (header_.members[member].state == State::Free) continue;
-    header_.members[member].staged.first = kNone;
-    header_.members[member].staged.last = kNone;
+    header_.members[member].staged.clear();
     table_.for_each_hold(member, [&](Index index) { table_[index].holders += 1; });
   }
   uint64_t tickets = 0;
   for (Index index = kNone + 1; index < header_.record_end; ++index) {
     if (table_[index].kind != Kind::Ticket) continue;
     auto& [target, channel] = table_[index].ticket;
-    if (table_[index].stager() != kPosted) channel = kNone;  // its posting may have been cut short
+    if (table_[index].stager() != kPosted) {
+      channel = kNone;  // its posting may have been cut short
+    } else if (is_outside_window(index)) {
+      table_[index].kind = Kind::Unused;  // COMMIT
+      continue;
+    }
     table_[target].tickets += 1;
     tickets += table_[target].kind == Kind::Block;
     if (List* list = list_of_ticket(index)) table_.push(*list, index);

@@ -71,6 +71,8 @@ class Space {
   char* enter(Index range);
   void leave(uint16_t segment) noexcept { views_[segment].users -= 1; }
   bool try_to_map(Index range);
+  // The address of a range that is not entered. It is valid until the next call that maps, or the lock is free.
+  char* address_of(Index range) { return view_of(range).mapping.as<char>() + table_[range].offset; }
   // Whether this process's page tables cover the first `warm` bytes of an entered block. From now on they
   // are taken to cover those, and not the rest. It is a hint: a wrong answer only costs time.
   bool note_mapped(Index block, uint64_t warm) noexcept;

@@ -56,7 +56,8 @@ bool Heap::orphaned(Index index) const {
 // Roughly what a channel's unread tickets pin. It stops counting where more would change no decision.
 uint64_t Heap::unread_bytes(Index channel) const {
   uint64_t bytes = 0;
-  Index ticket = table_[channel].unread.first;
+  const Record& record = table_[channel];
+  Index ticket = (record.kind == Kind::Queue ? record.messages : record.unread).first;
   for (; ticket != kNone && bytes < kWorthALookAtOnce; ticket = table_[ticket].peers.next) {
     const Record& target = table_[table_[ticket].ticket.target];
     bytes += target.kind == Kind::Block ? std::max<uint64_t>(target.size, kLeastTicketBytes) : kWorthALook;
@@ -89,6 +90,7 @@ bool Heap::drop_orphans(bool thorough) {
   std::set<uint64_t> inodes;
   {
     Lock lock(*this);
+    drop_unreachable_queues();
     orphans = orphans_worth_a_look(thorough);
     for (const Reference& orphan : orphans) inodes.insert(table_[orphan.index].inode());
   }

@@ -87,7 +87,10 @@ PyObject* heap_allocate(HeapObject* self, PyObject* const* arguments, Py_ssize_t
 PyObject* heap_redeem(HeapObject* self, PyObject* bytes) {
   return guarded([&] {
     const heap::Ticket ticket = decode(bytes);
-    return ticket.heap == self->id ? wrap(self, self->heap->redeem(ticket)) : Py_NewRef(Py_None);
+    if (ticket.heap != self->id) Py_RETURN_NONE;
+    HoldObject* held = ticket.target.index < self->holds->size() ? (*self->holds)[ticket.target.index] : nullptr;
+    if (held && held->redeemed == ticket.self.serial) return Py_NewRef(object(held));
+    return wrap(self, self->heap->redeem(ticket));
   });
 }
 

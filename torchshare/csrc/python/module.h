@@ -22,6 +22,7 @@ int add_hold(PyObject* module);
 int add_kept(PyObject* module);
 int add_pins(PyObject* module);
 int add_pipe(PyObject* module);
+int add_queue(PyObject* module);
 int add_reservation(PyObject* module);
 int add_scan(PyObject* module);
 int add_storages(PyObject* module);

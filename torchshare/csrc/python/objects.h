@@ -24,6 +24,7 @@ struct HoldObject {
   PyObject_HEAD
   HeapObject* heap;
   heap::Hold hold;
+  uint64_t redeemed;  // the serial of a ticket that a queue has already exchanged for this hold, or 0
   PyObject* wrapper;  // a weak reference to the block's one storage, or null
 };
 

@@ -20,6 +20,7 @@ class Pins {
   void commit() noexcept { committed_ = true; }
   void cancel();
 
+  const std::vector<heap::Ticket>& tickets() const { return tickets_; }
   const std::vector<Owned>& holds() const { return holds_; }
 
  private:

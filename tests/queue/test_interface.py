@@ -1,0 +1,215 @@
+"""The methods of torchshare.Queue, with a heap and without one."""
+
+import copy
+import multiprocessing
+import pickle
+import queue
+import random
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import torchshare
+from tests.support import TIMEOUT
+
+pytestmark = pytest.mark.usefixtures("transport")
+
+
+class FailsToLoad:
+    def __reduce__(self):
+        return int, ("no number",)
+
+
+def outcome(action, *arguments):
+    try:
+        return action(*arguments)
+    except (queue.Empty, queue.Full) as error:
+        return queue.Empty if isinstance(error, queue.Empty) else queue.Full
+
+
+class Model(queue.Queue):
+    def put_many(self, items, block):
+        if 0 < self.maxsize < self.qsize() + len(items):
+            raise queue.Full
+        for item in items:
+            self.put(item, block)
+
+    def get_many(self, most, block):
+        return [self.get(block) for _ in range(max(min(most, self.qsize()), 1))]
+
+
+@pytest.mark.parametrize("maxsize", [-1, 0, 1, 3, 20])
+def test_random_calls_give_what_the_queue_of_threads_gives(maxsize, blocks):
+    rng, model, real = random.Random(maxsize), Model(maxsize), torchshare.Queue(maxsize)
+
+    def item():
+        return rng.choice([None, rng.random(), rng.randbytes(int(2 ** rng.uniform(0, 17)))])
+
+    calls = [
+        lambda: ("put_nowait", item()),
+        lambda: ("put", item(), True, rng.choice([0, -1, 1e-4])),
+        lambda: ("put_many", [item() for _ in range(rng.randrange(5))], False),
+        lambda: ("get_nowait",),
+        lambda: ("get", True, rng.choice([0, 1e-4])),
+        lambda: ("get_many", rng.randrange(1, 6), False),
+        lambda: (rng.choice(["qsize", "empty", "full"]),),
+    ]
+    for _ in range(1000):
+        name, *arguments = rng.choice(calls)()
+        # Unlike multiprocessing's queue, that of threads refuses a negative time-out.
+        for_model = [0 if argument == -1 else argument for argument in arguments]
+        assert outcome(getattr(real, name), *arguments) == outcome(getattr(model, name), *for_model)
+    assert outcome(real.get_many, 10**30, False) == outcome(model.get_many, 10**30, False)
+    assert real.empty() and blocks() == 0
+
+
+def test_a_time_out_is_kept():
+    q = torchshare.Queue(1)
+    for wait, error in (
+        (lambda: q.get(timeout=0.12), queue.Empty),
+        (lambda: q.put(2, timeout=0.12), queue.Full),
+    ):
+        start = time.monotonic()
+        with pytest.raises(error):
+            wait()
+        assert time.monotonic() - start >= 0.12
+        outcome(q.put_nowait, 1)
+    assert q.get() == 1
+
+
+def test_bad_arguments():
+    q = torchshare.Queue[int](2)
+    assert q.maxsize == 2 and repr(q) == "<torchshare.Queue maxsize=2 qsize=0>"
+    with pytest.raises(TypeError):
+        torchshare.Queue(1.5)
+    with pytest.raises(TypeError):
+        q.get(timeout="soon")
+    with pytest.raises(ValueError, match="at least 1"):
+        q.get_many(0)
+    with pytest.raises(ValueError, match="can never be in a queue of maxsize 2"):
+        q.put_many(range(3))
+    for copier in copy.copy, pickle.dumps:
+        with pytest.raises(torchshare.TorchShareError, match="cannot be copied or saved"):
+            copier(q)
+    assert q.empty()
+
+
+def test_a_closed_queue_raises_value_error_also_in_a_thread_that_waits():
+    q = torchshare.Queue()
+    waiter = ThreadPoolExecutor(1).submit(q.get, timeout=TIMEOUT)
+    q.close(), q.close(), q.cancel_join_thread(), q.join_thread()
+    tensor = torch.ones(2)
+    for call in (
+        waiter.result,
+        q.get,
+        q.qsize,
+        lambda: q.put(tensor),
+        lambda: q.put_many([]),
+        lambda: q.get_many(1),
+    ):
+        with pytest.raises(ValueError, match="is closed"):
+            call()
+    assert not tensor.is_shared()
+
+
+def test_a_put_on_a_full_queue_moves_nothing():
+    q, tensor = torchshare.Queue(2), torch.ones(2)
+    q.put(0)
+    with pytest.raises(queue.Full):
+        q.put_many([tensor, tensor], False)
+    q.put(1)
+    for put in q.put_nowait, lambda item: q.put(item, timeout=0.01):
+        with pytest.raises(queue.Full):
+            put(tensor)
+    assert not tensor.is_shared() and q.get_many(5) == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("bad", "error"),
+    [(threading.Lock(), TypeError), (torch.ones(1, requires_grad=True) * 2, torchshare.TorchShareError)],
+)
+def test_an_item_that_cannot_be_sent_raises_in_put_and_changes_nothing(bad, error, blocks):
+    q = torchshare.Queue(3)
+    for put in q.put, q.put_many:
+        with pytest.raises(error):
+            put([torch.ones(2), bad, torch.ones(2)])
+    q.put_many(iter(range(3)))
+    assert q.get_many(3) == [0, 1, 2] and blocks() == 0
+
+
+def test_an_item_that_fails_to_load_costs_no_other(blocks):
+    q = torchshare.Queue()
+    q.put_many([0, 1, [torch.ones(2), FailsToLoad(), torch.ones(2)], 3])
+    with pytest.raises(ValueError, match="no number"):
+        q.get_many(4)
+    assert q.qsize() == 3 and q.get() == 0 and q.get_many(4) == [1, 3]
+    assert blocks() == 0
+
+
+def test_a_forked_child_does_not_deliver_what_its_parent_has_taken():
+    q = torchshare.Queue()
+    q.put_many([0, FailsToLoad()])
+    with pytest.raises(ValueError, match="no number"):
+        q.get_many(2)
+    child = multiprocessing.get_context("fork").Process(
+        target=pytest.raises, args=(queue.Empty, q.get_nowait)
+    )
+    child.start()
+    child.join(TIMEOUT)
+    assert child.exitcode == 0 and q.get_nowait() == 0
+
+
+def produce(q, name):
+    for number in range(0, 300, 3):
+        q.put((name, number))
+        q.put_many([(name, number + 1), (name, number + 2)])
+
+
+def consume(q, results):
+    results.put(list(iter(q.get, None)))
+
+
+def test_threads_and_processes_at_both_ends():
+    q, results, fork = torchshare.Queue(3), torchshare.Queue(), multiprocessing.get_context("fork")
+    kinds = [fork.Process, fork.Process, threading.Thread, threading.Thread]
+    producers = [kind(target=produce, args=(q, name), daemon=True) for name, kind in enumerate(kinds)]
+    consumers = [kind(target=consume, args=(q, results), daemon=True) for kind in kinds]
+    for pair in zip(producers, consumers, strict=True):
+        pair[0].start(), pair[1].start()
+    for producer in producers:
+        producer.join(TIMEOUT)
+    for _ in consumers:
+        q.put(None, timeout=TIMEOUT)
+    shares = [results.get(timeout=TIMEOUT) for _ in consumers]
+    assert sorted(item for share in shares for item in share) == [
+        (n, i) for n in range(4) for i in range(300)
+    ]
+    for share in shares:
+        assert sorted(share, key=lambda item: item[0]) == sorted(share)
+    for consumer in consumers:
+        consumer.join(TIMEOUT)
+
+
+class Labelled(torchshare.Queue):
+    def __init__(self, label):
+        super().__init__(2)
+        self.label = label
+
+
+def double(requests, answers):
+    answers.put((answers.label, answers.maxsize, requests.get(timeout=TIMEOUT).mul_(2)))
+    requests.get(timeout=TIMEOUT)  # On torch's transport a tensor needs its sender.
+
+
+def test_it_is_an_argument_under_every_start_method(method):
+    requests, answers, tensor = torchshare.Queue(), Labelled("answers"), torch.ones(3)
+    requests.put(tensor)
+    child = multiprocessing.get_context(method).Process(target=double, args=(requests, answers), daemon=True)
+    child.start()
+    label, maxsize, doubled = answers.get(timeout=TIMEOUT)
+    requests.put(None)
+    child.join(TIMEOUT)
+    assert (label, maxsize, doubled.tolist(), tensor.tolist()) == ("answers", 2, [2] * 3, [2] * 3)

@@ -1,0 +1,192 @@
+"""torchshare.Queue. csrc/queue/queue.h states the rules that make it safe against a kill.
+
+`put` encodes in the caller, on the one send path, and a single native call then commits the bytes together
+with their tickets. `get` is a single native call too, which takes a message and loads it.
+"""
+
+from __future__ import annotations
+
+import operator
+import time
+from collections.abc import Iterable, Sequence
+from multiprocessing.context import get_spawning_popen
+from multiprocessing.reduction import ForkingPickler
+from queue import Full
+from typing import TYPE_CHECKING, Any, Generic, Protocol, Self, TypeVar
+
+from .. import _message
+from .._extension import native
+from .._heap import family
+from .._message import Message, Route
+from .._reducers import Reduced
+from .._system import interrupts
+from ..errors import TorchShareError
+from .piped_queue import PipedTransport
+from .sending import encode
+
+if TYPE_CHECKING:
+    from .._native import Hold
+
+_T = TypeVar("_T")
+
+_LARGEST = 2**31 - 1  # It is more messages than a heap can have.
+_OWN_ATTRIBUTES = "_transport", "_route", "_maxsize", "_closed"
+
+
+class Transport(Protocol):
+    """What carries a queue's messages: csrc/python/queue.cpp, or a pipe where there is no heap.
+
+    A time-out of None waits for ever. When it runs out, a method raises `queue.Full` or `queue.Empty`.
+    """
+
+    def wait_for_room(self, count: int, timeout: float | None, /) -> None: ...
+    def put(self, message: Message, timeout: float | None, /) -> None: ...
+    def put_many(self, messages: Sequence[Message], timeout: float | None, /) -> None: ...
+    def get(self, timeout: float | None, /) -> Any: ...
+    def get_many(self, most: int, timeout: float | None, /) -> list[Any]: ...
+    def size(self) -> int: ...
+    def is_full(self) -> bool: ...
+    def hold(self) -> Hold | None:
+        """This process's hold on the queue, if that is in a heap."""
+
+    def close(self) -> None: ...
+
+
+class NeverFits(ValueError, Full):
+    """More items are put at once than the queue can ever hold."""
+
+
+class Queue(Generic[_T]):
+    """A queue between processes that lives in shared memory, with the methods of `multiprocessing.Queue`.
+
+    Any process may be killed at any moment, and the others go on. The queue works with every start method,
+    and can be sent in a message. It holds at most `maxsize` items, or any number if that is 0 or less.
+    """
+
+    __module__ = "torchshare"
+
+    def __init__(self, maxsize: int = 0) -> None:
+        maxsize = max(operator.index(maxsize), 0)
+        heap, limit = family.home(), min(maxsize, _LARGEST)
+        self._open(PipedTransport(limit) if heap is None else native.create_queue(heap, limit), maxsize)
+
+    def _open(self, place: Hold | PipedTransport, maxsize: int) -> None:
+        self._transport: Transport
+        if isinstance(place, PipedTransport):
+            self._transport, self._route = place, Route()
+        else:
+            self._transport = native.open_queue(place, ForkingPickler, interrupts.reraise)
+            # An outsider's large arrays stay in the body, which outlives it. A block of its own heap may not.
+            self._route = Route(place.name(), cargo="objects" if place.heap is family.home() else None)
+        self._maxsize, self._closed = maxsize, False
+
+    @property
+    def maxsize(self) -> int:
+        """The most items that the queue holds, or 0 if it has no limit."""
+        return self._maxsize
+
+    def put(self, obj: _T, block: bool = True, timeout: float | None = None) -> None:
+        """Add an item. If there is no room, wait for some, or raise `queue.Full`."""
+        if timeout is not None or not block or self._closed:
+            timeout = self._wait_for_room(1, timeout if block else 0)
+        message = encode(obj, self._route)
+        try:
+            self._transport.put(message, timeout)
+        except BaseException:
+            message.cancel()
+            raise
+
+    def put_many(self, items: Iterable[_T], block: bool = True, timeout: float | None = None) -> None:
+        """Add all of the items, in order and with no other between them, or none if this raises."""
+        items = list(items)
+        if 0 < self._maxsize < len(items):
+            raise NeverFits(
+                f"{len(items)} items can never be in a queue of maxsize {self._maxsize} at once. Put fewer "
+                "at a time, or make the queue larger."
+            )
+        timeout = self._wait_for_room(len(items), timeout if block else 0)
+        messages: list[Message] = []
+        try:
+            for item in items:
+                messages.append(encode(item, self._route))
+            self._transport.put_many(messages, timeout)
+        except BaseException:
+            for message in messages:
+                message.cancel()
+            raise
+
+    def _wait_for_room(self, count: int, timeout: float | None) -> float | None:
+        """Returns what is left of the time-out. A put that fails here has not moved or copied anything."""
+        start = time.monotonic()
+        self._transport.wait_for_room(count, timeout)
+        return None if timeout is None else timeout - (time.monotonic() - start)
+
+    def get(self, block: bool = True, timeout: float | None = None) -> _T:
+        """Remove and return the oldest item. If there is none, wait for one, or raise `queue.Empty`."""
+        return self._transport.get(timeout if block else 0)
+
+    def get_many(self, max_items: int, block: bool = True, timeout: float | None = None) -> list[_T]:
+        """Like `get`, but return a list of the items that are there: from one to `max_items`."""
+        if operator.index(max_items) < 1:
+            raise ValueError(f"max_items must be at least 1, not {max_items}.")
+        return self._transport.get_many(min(max_items, _LARGEST), timeout if block else 0)
+
+    def put_nowait(self, obj: _T) -> None:
+        self.put(obj, False)
+
+    def get_nowait(self) -> _T:
+        return self.get(False)
+
+    def qsize(self) -> int:
+        return self._transport.size()
+
+    def empty(self) -> bool:
+        return self._transport.size() == 0
+
+    def full(self) -> bool:
+        return self._transport.is_full()
+
+    def close(self) -> None:
+        """Let go of the queue. Other processes, and the items that this one has put, are not affected."""
+        self._closed = True
+        self._transport.close()
+
+    def join_thread(self) -> None:
+        """There is no thread to wait for, unless this process has no heap."""
+        if isinstance(self._transport, PipedTransport):
+            self._transport.pipe.join_thread()
+
+    def cancel_join_thread(self) -> None:
+        """There is no thread that could keep this process from exiting, unless it has no heap."""
+        if isinstance(self._transport, PipedTransport):
+            self._transport.pipe.cancel_join_thread()
+
+    def __repr__(self) -> str:
+        state = "closed" if self._closed else f"qsize={self.qsize()}"
+        return f"<{type(self).__module__}.{type(self).__qualname__} maxsize={self._maxsize} {state}>"
+
+    def __reduce__(self) -> Reduced:
+        if _message.thread.message is None and get_spawning_popen() is None:
+            raise TorchShareError(
+                "A torchshare.Queue cannot be copied or saved. Pass it to a process as an argument, or send "
+                "it in a message."
+            )
+        return _reduce_queue(self)
+
+    @classmethod
+    def _arrive(cls, place: bytes | PipedTransport, maxsize: int) -> Self:
+        queue = cls.__new__(cls)
+        queue._open(family.redeem(place) if isinstance(place, bytes) else place, maxsize)
+        return queue
+
+
+def _reduce_queue(queue: Queue[Any]) -> Reduced:
+    message, hold = _message.current(), queue._transport.hold()
+    if message.remote:
+        raise TorchShareError("A torchshare.Queue cannot go to another host. Send its items instead.")
+    place = queue._transport if hold is None else b"" if message.dry else message.issue(hold)
+    attributes = {name: value for name, value in vars(queue).items() if name not in _OWN_ATTRIBUTES}
+    return type(queue)._arrive, (place, queue._maxsize), attributes or None
+
+
+ForkingPickler.register(Queue, _reduce_queue)

@@ -1,0 +1,108 @@
+// A queue of messages in the heap, for any number of producers and consumers, and the rules that keep it right
+// when a process dies at any instruction. heap/layout.h states the heap's own rules, which all hold here too.
+//
+// A queue is one record of the heap's table, and is pinned like a channel. A message is a block with its bytes,
+// which is its body, and tickets: one for the body, and one for each block, channel or queue that the bytes name.
+// The queue changes only under the heap's lock, so it has no lock, and no recovery, beside the heap's.
+//
+// WINDOW   Messages are numbered in the order of their arrival, and each ticket bears its message's number. The
+//          queue holds the numbers from `head` up to `tail`. Its size is their difference, so no slot can be lost.
+// PUT      A put numbers tickets that it has staged, and then moves `tail`. That one store commits all of its
+//          messages. Until then the tickets end with their process (STAGED).
+// GET      A get becomes a holder of all that the first message pins, and then moves `head`. From that store on,
+//          the message is the receiver's alone, and what it pins ends with the receiver.
+// OUTSIDE  A numbered ticket outside the window was left by a process that died in a put or a get. The heap's
+//          rebuild ends it, and puts the others back in order.
+// END      A queue ends, with its messages, when no process holds it and no ticket leads to it. A ticket in a
+//          queue that ends does not count, so a queue may be sent through itself.
+// BELL     A process that waits owns nothing. It sets a bit in a bell and sleeps on it. Whoever makes a message or
+//          room, or leaves some behind, clears that bit and wakes one sleeper, which sets the bit again for the
+//          others. A death can lose a wake-up, so every sleep ends after a short time.
+#pragma once
+
+#include <string>
+
+#include "../heap/heap.h"
+
+namespace torchshare::queue {
+
+// A message to be put. Tickets that are of another heap, or not staged, are skipped.
+struct Outgoing {
+  const char* bytes;
+  uint64_t length;
+  const heap::Ticket* tickets;
+  size_t ticket_count;
+  heap::Index body = heap::kNone;  // the staged ticket for a copy of the bytes, while a put is under way
+};
+
+// A message that was taken. The receiver releases each of its holds.
+struct Incoming {
+  struct Pinned {
+    heap::Hold hold;
+    uint64_t ticket;  // the serial of the ticket that the hold has replaced
+  };
+
+  std::string bytes;  // A short body is copied. Otherwise this is empty, and `pinned[body]` is the body.
+  size_t body = 0;
+  std::vector<Pinned> pinned;
+};
+
+// One process's handle on a queue, which that process holds meanwhile. Any thread may call any method.
+class Queue {
+ public:
+  // A `maxsize` of 0 is no limit.
+  static heap::Hold create(heap::Heap& heap, uint32_t maxsize);
+  // Throws unless the record is a queue.
+  Queue(heap::Heap& heap, heap::Reference record);
+
+  uint32_t maxsize() const { return record_.maxsize(); }
+  uint32_t size() const;
+  bool has_room(size_t count) const { return maxsize() == 0 || size() + count <= maxsize(); }
+
+  // Puts all of the messages, or none if they have no room or it throws. Their tickets then stay staged.
+  bool try_put(Outgoing* messages, size_t count);
+  // False if the queue is empty. If it throws, the queue is unchanged.
+  bool try_get(Incoming& message);
+
+  // These return when it is worth trying again: after the change, a signal, or `milliseconds`, and at the latest
+  // after kLongestSleep.
+  void wait_for_room(size_t count, uint64_t milliseconds);
+  void wait_for_message(uint64_t milliseconds);
+
+  static constexpr uint64_t kLongestSleep = 50;
+
+ private:
+  // Spinning pays only while the other side is running, which it is not where processes outnumber cores. So
+  // each spin that fails doubles the number of waits that go straight to sleep.
+  struct Spinner {
+    template <class Ready>
+    bool spin(Ready ready);
+
+    std::atomic<uint32_t> penalty = 0, skips = 0;
+  };
+
+  static heap::Record& record_of(heap::Heap& heap, heap::Reference record);
+
+  // These take the heap's lock themselves.
+  bool copy_and_append(Outgoing* messages, size_t count);
+  heap::Index copy_slowly(const Outgoing& message);
+  void drop_bodies(Outgoing* messages, size_t count);
+  bool take_first(Incoming& message);
+
+  // These are called with the heap's lock.
+  heap::Index copy_at_once(const Outgoing& message);
+  void append(const Outgoing* messages, size_t count);
+  void number(heap::Index ticket, uint32_t number, heap::Role role);
+  void receive(heap::Index ticket, Incoming& message);
+
+  template <class Ready>
+  void wait(heap::Bell& bell, uint32_t bits, Spinner& spinner, uint64_t milliseconds, Ready ready);
+  void ring_bells();
+
+  heap::Heap& heap_;
+  const heap::Index index_;
+  heap::Record& record_;
+  Spinner for_room_, for_message_;
+};
+
+}  // namespace torchshare::queue

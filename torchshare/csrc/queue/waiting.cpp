@@ -1,0 +1,67 @@
+// Waiting for a message or for room, and waking those who wait (BELL in queue.h).
+#include <algorithm>
+#include <chrono>
+#include <climits>
+
+#include "queue.h"
+
+namespace torchshare::queue {
+namespace {
+
+// The bits of a bell. The others count its rings, so that a sleep which comes too late for one does not begin.
+constexpr uint32_t kSleepers = 1;
+constexpr uint32_t kWakeAll = 2;  // A sleeper needs room for several messages, and may not be able to use a wake-up.
+
+// About twice of what it costs to fall asleep and be woken.
+constexpr std::chrono::microseconds kLongestSpin(40);
+constexpr uint32_t kMostSkippedSpins = 63;
+
+void ring(heap::Bell& bell) {
+  uint32_t seen = bell.load();
+  if (!(seen & kSleepers)) return;
+  heap::crash_point();
+  while (!bell.compare_exchange_weak(seen, (seen | kSleepers | kWakeAll) + 1)) continue;
+  heap::crash_point();
+  heap::futex_wake(&bell, seen & kWakeAll ? INT_MAX : 1);
+}
+
+}  // namespace
+
+template <class Ready>
+bool Queue::Spinner::spin(Ready ready) {
+  constexpr auto relaxed = std::memory_order_relaxed;  // A race between threads only changes who spins.
+  if (const uint32_t left = skips.load(relaxed)) return skips.store(left - 1, relaxed), false;
+  for (const auto end = std::chrono::steady_clock::now() + kLongestSpin; std::chrono::steady_clock::now() < end;) {
+    for (int turn = 0; turn < 8; ++turn) heap::relax();
+    if (ready()) return penalty.store(penalty.load(relaxed) / 2, relaxed), true;
+  }
+  skips.store(penalty.load(relaxed), relaxed);
+  penalty.store(std::min(2 * penalty.load(relaxed) + 1, kMostSkippedSpins), relaxed);
+  return false;
+}
+
+template <class Ready>
+void Queue::wait(heap::Bell& bell, uint32_t bits, Spinner& spinner, uint64_t milliseconds, Ready ready) {
+  if (spinner.spin(ready)) return;
+  const uint32_t expected = bell.fetch_or(bits) | bits;
+  if (ready()) return;
+  heap::futex_wait(&bell, expected, std::min(milliseconds, kLongestSleep));
+  heap::crash_point();
+  bell.fetch_or(kSleepers);
+}
+
+void Queue::wait_for_room(size_t count, uint64_t milliseconds) {
+  const uint32_t bits = count > 1 ? kSleepers | kWakeAll : kSleepers;
+  wait(record_.bells.room, bits, for_room_, milliseconds, [&] { return has_room(count); });
+}
+
+void Queue::wait_for_message(uint64_t milliseconds) {
+  wait(record_.bells.message, kSleepers, for_message_, milliseconds, [&] { return size() != 0; });
+}
+
+void Queue::ring_bells() {
+  if (size() != 0) ring(record_.bells.message);
+  if (has_room(1)) ring(record_.bells.room);
+}
+
+}  // namespace torchshare::queue
