@@ -3,6 +3,7 @@
 import gc
 import io
 import pickle
+import threading
 import weakref
 from multiprocessing.reduction import ForkingPickler
 
@@ -12,7 +13,7 @@ import torch
 from torch.utils.dlpack import to_dlpack
 
 import torchshare
-from tests.support import needs_heap, settled
+from tests.support import eventually, needs_heap, settled
 
 pytestmark = needs_heap
 MIB = 1 << 20
@@ -145,3 +146,41 @@ def test_an_array_of_a_block_survives_those_cycles():
         torchshare.trim()
     churn = [torchshare.empty(1000).fill_(7) for _ in range(4)]
     assert (array == 1).all() and churn
+
+
+@pytest.mark.parametrize("export", [False, True])
+@pytest.mark.parametrize("view", [lambda weight: weight[0], lambda weight: weight.chunk(2)[0]])
+def test_views_of_a_parameter_that_was_stepped(view, export):
+    before, weight = settled().kept_bytes, torch.nn.Parameter(torch.ones(2, 512))
+    with torch.no_grad():
+        row = view(weight)
+        capsule = export and to_dlpack(row)
+        weight.add_(1)
+    send(weight)
+    assert settled().kept_bytes - before == (4096 if capsule else 0)
+
+
+def test_an_array_that_another_thread_makes_during_the_move():
+    for _ in range(5):
+        tensor, arrays, go = torch.ones(16 * MIB), [], threading.Event()
+        thread = threading.Thread(target=lambda t=tensor, a=arrays, g=go: g.wait() and a.append(t.numpy()))
+        thread.start()
+        go.set()  # The thread runs once the copy lets go of the GIL.
+        tensor.share_memory_()
+        thread.join()
+        assert arrays[0].min() == 1
+
+
+def test_an_alias_of_a_local_tensor_leaves_one_copy():
+    before, tensor = settled().kept_bytes, torch.ones(1000)
+    send(tensor.detach())
+    assert settled().kept_bytes == before
+
+
+def test_memory_returns_unasked_once_its_array_is_gone():
+    tensor = torch.ones(32 * MIB)
+    array = tensor.numpy()
+    send(tensor)
+    before = anonymous_bytes()
+    del array
+    eventually(lambda: send(torch.ones(1)) or anonymous_bytes() < before - 100 * MIB)

@@ -22,8 +22,8 @@ __all__ = ["Tensor", "forward_ad", "swap"]
 from_dlpack = probes.find("torch._C", "_from_dlpack", torch.from_dlpack)
 # Torch's own methods, which run no Python code. The import replaces some of those of the subclasses.
 untyped_storage = Tensor.untyped_storage
-data_ptr, nbytes, shared_by_torch = (
-    getattr(UntypedStorage.__mro__[1], name) for name in ("data_ptr", "nbytes", "is_shared")
+data_ptr, nbytes, shared_by_torch, resizable = (
+    getattr(UntypedStorage.__mro__[1], name) for name in ("data_ptr", "nbytes", "is_shared", "resizable")
 )
 
 DTYPE_NAMES = {value: str(value)[6:] for value in vars(torch).values() if isinstance(value, torch.dtype)}

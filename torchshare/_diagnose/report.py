@@ -54,8 +54,11 @@ def check(obj: object) -> Report:
 
 def add_path(error: Exception, obj: object, message: Message, root: str = "message") -> None:
     """Say in the error's own text where in `obj` it arose."""
-    interrupts.reraise(error)
-    if isinstance(error, RecursionError | MemoryError) or _AT in str(error):
+    if (
+        isinstance(error, RecursionError | MemoryError)
+        or interrupts.comes_from_handler(error)
+        or _AT in str(error)
+    ):
         return
     walk = Walk(message.part(dry=True), optional=False, steps=_MAX_STEPS_AFTER_FAILURE)
     text = str(error)

@@ -9,8 +9,11 @@ frees the old memory of each storage whose references are all explained by tenso
 A review looks at every object of the program, so it waits until enough memory is at stake.
 """
 
+import contextlib
+import sys
 import time
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -25,9 +28,18 @@ from .._system import forks, interrupts
 _KEPT = "_torchshare_kept"  # csrc/python/storages.cpp sets this attribute of a storage.
 _LEAST_BYTES = 32 << 20
 _COPIED_BYTES_PER_SECOND = 1 << 30
+_BYTES_PER_OBJECT = 64
+
+
+class _Schedule:
+    worth = _LEAST_BYTES  # A review takes about as long as moving this much did.
+    pause = 1.0  # The seconds until what a review had to leave is reviewed again. It doubles each time.
+    again_at = 0.0
+    forked = False
+
 
 _lock = forks.lock()
-_worth = _LEAST_BYTES  # A review takes about as long as moving this much did.
+forks.in_child(lambda: setattr(_Schedule, "forked", True))
 
 
 def total() -> int:
@@ -36,21 +48,40 @@ def total() -> int:
 
 
 def review_if_due() -> None:
-    if native is not None and native.kept_growth() >= _worth:
+    if native is None or (kept := native.kept_bytes()) < _Schedule.worth:
+        return
+    # A review writes to every object, which makes a forked child copy the pages that it has inherited.
+    if _Schedule.forked and kept < sys.getallocatedblocks() * _BYTES_PER_OBJECT:
+        return
+    if native.kept_growth() >= _Schedule.worth:
+        _Schedule.pause = 1.0
+        review()
+    elif time.monotonic() >= _Schedule.again_at:
+        _Schedule.pause *= 2
         review()
 
 
 def review() -> None:
-    global _worth
     if total() == 0 or tensors.COUNT_AT < 0:
         return
     with _lock, torch._C.DisableTorchFunction():
         start = time.thread_time()
         for users in _users_of_storages_that_keep():
-            if users.are_all_explained():
-                vars(users.storage).pop(_KEPT, None)
+            with _unless_torch_refuses():
+                if users.are_all_explained():
+                    vars(users.storage).pop(_KEPT, None)
         native.restart_kept_growth()
-        _worth = max(_LEAST_BYTES, int((time.thread_time() - start) * _COPIED_BYTES_PER_SECOND))
+        _Schedule.worth = max(_LEAST_BYTES, int((time.thread_time() - start) * _COPIED_BYTES_PER_SECOND))
+        _Schedule.again_at = time.monotonic() + _Schedule.pause
+
+
+@contextlib.contextmanager
+def _unless_torch_refuses() -> Iterator[None]:
+    """Some tensors raise when they are asked about themselves. They stay unexplained, and the memory kept."""
+    try:
+        yield
+    except RuntimeError as error:
+        interrupts.reraise(error)
 
 
 class _Users:
@@ -87,8 +118,8 @@ def _users_of_storages_that_keep() -> list[_Users]:
             getattr(tensor, "_fix_weakref", int)()
             users.dense.append(tensor)
             # The collector does not know arrays, so the base of one has a reference that it cannot see.
-            if id(tensor) in unseen and id(tensor) != kept.moved_for and _is_like_a_base(tensor):
-                users.has_suspect = True
+            if kept.may_have_array and id(tensor) in unseen and id(tensor) != kept.moved_for:
+                users.has_suspect |= _is_like_a_base(tensor)
     return list(found.values())
 
 
@@ -97,7 +128,7 @@ def _storages_of(tensor: Any) -> list[UntypedStorage]:
         return []
     try:
         return [tensors.untyped_storage(buffer) for buffer in buffers(tensor)]
-    except RuntimeError as error:  # It has no storage.
+    except RuntimeError as error:  # It has no storage, or torch refuses to touch it.
         interrupts.reraise(error)
         return []
 
@@ -105,13 +136,15 @@ def _storages_of(tensor: Any) -> list[UntypedStorage]:
 def _is_like_a_base(tensor: Tensor) -> bool:
     """Whether it is like the tensor that `.numpy()` makes for its array, which has no views of its own."""
     is_fresh = tensor._base is None and references(tensor) == 1
-    return type(tensor) is Tensor and not tensor.requires_grad and is_fresh
+    return is_fresh and type(tensor) is Tensor and not tensor.requires_grad
 
 
 def _references_beside_autograd(tensor: Tensor) -> int:
     """The node that adds up a leaf's gradient refers to it. To discount that, make sure that there is one."""
-    if not (tensor.requires_grad and tensor.is_leaf) or tensor.is_inference() or references(tensor) == 1:
+    # A view may call itself a leaf, but has no such node.
+    if references(tensor) == 1 or tensor._base is not None or not (tensor.requires_grad and tensor.is_leaf):
         return references(tensor)
     with torch.inference_mode(False), torch.enable_grad():
         node = tensor.view_as(tensor).grad_fn
-    return references(tensor) - (node is not None)
+    adder = node and node.next_functions[0][0]
+    return references(tensor) - (getattr(adder, "variable", None) is tensor)

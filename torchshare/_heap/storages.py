@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from torch import Tensor, UntypedStorage
 
 from .._compat.tensors import shared_by_torch
+from .._config import options
 from .._extension import native
 from .._system import interrupts
 from ..errors import TorchShareError
@@ -56,7 +57,7 @@ def share(storage: UntypedStorage, tensor: Tensor | None = None) -> Hold | None:
         mark_empty(storage)
         return None
     if storage.data_ptr() == 0:
-        raise TorchShareError("This tensor has a size but no memory behind it. Send tensor.clone() instead.")
+        raise TorchShareError("This tensor has a size but no memory behind it. Restore its storage first.")
     return native.move(heap, storage, tensor)
 
 
@@ -68,7 +69,10 @@ def mark_empty(storage: UntypedStorage) -> UntypedStorage:
 def let_go(storage: UntypedStorage) -> None:
     """Make a storage in the heap an empty, private one. Its block is kept while an array may point there."""
     native.leave_block(storage, UntypedStorage(0, device="cpu"))
-    kept.review_if_due()
+    if options.max_bytes:  # The block counts against that limit.
+        kept.review()
+    else:
+        kept.review_if_due()
 
 
 def allocate(length: int) -> UntypedStorage | None:

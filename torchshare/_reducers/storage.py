@@ -47,7 +47,7 @@ def reduce_storage(storage: UntypedStorage) -> Reduced:
     if length == 0:
         return make_empty, ()
     if storage.data_ptr() == 0:
-        raise TorchShareError("This tensor has a size but no memory behind it. Send tensor.clone() instead.")
+        raise TorchShareError("This tensor has a size but no memory behind it. Restore its storage first.")
     if message.remote:
         return make_copy, (
             b"" if message.dry else bytes((ctypes.c_char * length).from_address(storage.data_ptr())),

@@ -13,14 +13,16 @@ from typing import Any
 
 def reraise(error: BaseException) -> None:
     """Raise `error` again if it comes from a signal handler."""
-    if threading.current_thread() is threading.main_thread() and _comes_from_handler(error):
+    if comes_from_handler(error):
         try:
             raise error
         finally:
             del error  # Its traceback holds this frame, and the cycle would keep the message's tensors.
 
 
-def _comes_from_handler(error: BaseException) -> bool:
+def comes_from_handler(error: BaseException) -> bool:
+    if threading.current_thread() is not threading.main_thread():
+        return False
     handlers = set(map(_code_of, map(signal.getsignal, range(1, signal.NSIG))))
     entry = error.__traceback__
     while entry is not None and entry.tb_next is not None:

@@ -16,6 +16,7 @@ struct KeptObject {
   PyObject* earlier;  // what the same storage had kept before, or null
   unsigned long long length;
   Py_ssize_t moved_for;  // the id of the tensor that was being sent or shared
+  char may_have_array;   // numpy() takes away a storage's right to resize
 };
 
 PyTypeObject* kept_type;
@@ -80,7 +81,11 @@ PyObject* instances(PyObject*, PyObject* type) {
   });
 }
 
-PyMemberDef kept_members[] = {{"moved_for", T_PYSSIZET, offsetof(KeptObject, moved_for), READONLY, nullptr}, {}};
+PyMemberDef kept_members[] = {
+    {"moved_for", T_PYSSIZET, offsetof(KeptObject, moved_for), READONLY, nullptr},
+    {"may_have_array", T_BOOL, offsetof(KeptObject, may_have_array), READONLY, nullptr},
+    {},
+};
 PyType_Slot kept_slots[] = {slot(Py_tp_dealloc, kept_dealloc), {Py_tp_members, kept_members}, {}};
 PyMethodDef kept_functions[] = {
     method("kept_bytes", kept_bytes, METH_NOARGS),
@@ -92,11 +97,14 @@ PyMethodDef kept_functions[] = {
 
 }  // namespace
 
-Owned make_kept(PyObject* old, uint64_t length, PyObject* attributes, PyObject* tensor) {
+Owned make_kept(PyObject* other, PyObject* storage, uint64_t length, PyObject* tensor) {
+  const Owned attributes(PyObject_GenericGetDict(storage, nullptr));
+  const bool resizable = is_true(call(torch().resizable, storage));
   Owned result(PyType_GenericAlloc(kept_type, 0));
   auto* self = reinterpret_cast<KeptObject*>(result.get());
-  self->memory = Py_NewRef(old);
+  self->memory = Py_NewRef(other);
   self->earlier = Py_XNewRef(PyDict_GetItem(attributes, NAME("_torchshare_kept")));
+  self->may_have_array = !resizable || (self->earlier && reinterpret_cast<KeptObject*>(self->earlier)->may_have_array);
   self->moved_for = reinterpret_cast<Py_ssize_t>(tensor);
   kept_total += self->length = length;
   return result;

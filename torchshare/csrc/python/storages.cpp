@@ -83,11 +83,15 @@ Owned try_to_move(HeapObject* heap, PyObject* storage, PyObject* attributes, PyO
   Owned block(wrap(heap, allocation.hold));
   const Owned other = new_storage(as_hold(block));
   Owned reference(PyWeakref_NewRef(storage, nullptr));
-  const bool alone = tensor != Py_None && is_only_user(tensor, storage);
-  const Owned kept = alone ? Owned() : make_kept(other, length, attributes, tensor);
-  if (is_moving(storage) || address_now(storage) != address) return {};
+  const auto is_alone = [&] { return tensor != Py_None && is_only_user(tensor, storage); };
+  const auto has_changed = [&] { return is_moving(storage) || address_now(storage) != address; };
+  bool alone = is_alone();
+  if (has_changed()) return {};
 
   copy(*heap->heap, allocation, storage, address);
+  if (alone && length >= kSmallestMovedWithoutGil) alone = is_alone();  // Another thread may have made an array.
+  if (has_changed()) return {};
+  const Owned kept = alone ? Owned() : make_kept(other, storage, length, tensor);
   // What this replaces is dropped at the end, since dropping a buffer can run Python.
   PyObject* earlier = PyDict_GetItem(attributes, NAME("_torchshare_kept"));
   const Owned dropped = earlier ? Owned::borrow(earlier) : Owned();
@@ -181,7 +185,7 @@ PyObject* leave_block(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
     const Owned attributes = attributes_of(storage);
     if (PyObject* found = block_in(attributes, storage)) {
       HoldObject* block = as_hold(found);
-      const Owned kept = make_kept(empty, block->hold.length, attributes, Py_None);
+      const Owned kept = make_kept(empty, storage, block->hold.length, Py_None);
       check(PyDict_SetItem(attributes, NAME("_torchshare_kept"), kept));
       call(torch().swap, storage, empty);
       Py_CLEAR(block->wrapper);

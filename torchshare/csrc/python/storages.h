@@ -11,7 +11,7 @@ inline HoldObject* as_hold(PyObject* self) { return reinterpret_cast<HoldObject*
 // None for a storage that is empty, has no memory or is shared by torch.
 Owned share(HeapObject* heap, PyObject* storage, PyObject* tensor);
 
-// Leaves `old`, which has the memory that `storage` had, with the storage (kept.cpp).
-Owned make_kept(PyObject* old, uint64_t length, PyObject* attributes, PyObject* tensor);
+// An owner for `other`, which is about to get the memory of `storage` (kept.cpp). It runs no Python.
+Owned make_kept(PyObject* other, PyObject* storage, uint64_t length, PyObject* tensor);
 
 }  // namespace torchshare::python

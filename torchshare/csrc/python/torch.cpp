@@ -17,7 +17,7 @@ Torch* load_torch() {
   const Owned module(PyImport_ImportModule("torchshare._compat.tensors"));
   const auto get = [&](const char* name) { return Owned(PyObject_GetAttrString(module, name)).release(); };
   return new Torch{get("Tensor"), get("forward_ad"), get("from_dlpack"), get("swap"),
-                   get("untyped_storage"), get("data_ptr"), get("nbytes"), get("shared_by_torch"),
+                   get("untyped_storage"), get("data_ptr"), get("nbytes"), get("shared_by_torch"), get("resizable"),
                    get("DLPACK_TYPES"), get("SPARSE_LAYOUTS"), integer(get("COUNT_AT")),
                    numbers_in(get("OFFSETS")), numbers_in(get("DENSE_KEYS")), numbers_in(get("SPARSE_KEYS"))};
 }
@@ -94,12 +94,13 @@ bool is_only_user(PyObject* tensor, PyObject* storage) {
   // DLPack export adds one to the storage's or to a tensor's.
   const auto count = [&](PyObject* self, Offset kind) { return field<uint32_t>(behind(self, kind), t.count_at); };
   if (t.count_at < 0 || count(tensor, kTensor) != 1) return false;
-  const uint32_t tensors = count(storage, kStorage) - 1;
-  if (tensors != 2) return tensors == 1;
+  if (count(storage, kStorage) != 3) return count(storage, kStorage) == 2;
   const Owned base = attribute(tensor, NAME("_base"));
-  return base != Py_None && object(Py_TYPE(base.get())) == t.tensor_type && count(base, kTensor) == 2 &&
-         attribute(base, NAME("layout")) == attribute(tensor, NAME("layout")) &&
-         call(t.untyped_storage, base) == storage;
+  const bool is_base = base != Py_None && object(Py_TYPE(base.get())) == t.tensor_type &&
+                       attribute(base, NAME("layout")) == attribute(tensor, NAME("layout")) &&
+                       call(t.untyped_storage, base) == storage;
+  // Those calls may have run Python, so the counts come after them.
+  return is_base && count(base, kTensor) == 2 && count(tensor, kTensor) == 1 && count(storage, kStorage) == 3;
 }
 
 bool read_form(PyObject* tensor, Form& form) {
