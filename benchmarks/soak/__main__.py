@@ -15,7 +15,9 @@ import torchshare
 warnings.filterwarnings("ignore", message="Sparse ")
 
 from . import namespaces, parcels  # noqa: E402 - it makes sparse tensors
-from .chain import ROLES, Chain, Failure  # noqa: E402
+from .chain import ROLES, Chain  # noqa: E402
+from .crowd import Crowd  # noqa: E402
+from .processes import Failure, wait_for_the_dead  # noqa: E402
 
 MIB = 1 << 20
 
@@ -26,6 +28,27 @@ def soak(arguments: argparse.Namespace) -> tuple[int, int]:
     witnesses = [parcels.make(serial, rng) for serial in range(200)]
     torchshare.share([tensor.detach() for parcel in witnesses for tensor in parcel.tensors])
     gc.freeze()  # a collection in a child would otherwise copy every page that holds an object of torch
+    counts = (soak_queue if arguments.queue else soak_chains)(arguments, rng)
+    for parcel in witnesses:
+        parcel.verify()
+    return counts
+
+
+def soak_queue(arguments: argparse.Namespace, rng: random.Random) -> tuple[int, int]:
+    crowd, kills, at_last_kill = Crowd(rng, arguments.namespaces), 0, 0
+    while kills < arguments.kills or crowd.messages < arguments.messages:
+        time.sleep(rng.uniform(0, 0.002))
+        crowd.check_running()
+        if kills < arguments.kills and crowd.messages >= at_last_kill + arguments.messages / arguments.kills:
+            at_last_kill, kills = crowd.messages, kills + 1
+            crowd.replace_one()
+            if rng.random() < 0.01:
+                torchshare.trim()
+    print(f"killed consumers took {crowd.end():,} messages with them")
+    return crowd.messages, kills
+
+
+def soak_chains(arguments: argparse.Namespace, rng: random.Random) -> tuple[int, int]:
     chains = [Chain(rng, arguments.namespaces) for _ in range(arguments.chains)]
     ended = kills = 0
 
@@ -48,17 +71,13 @@ def soak(arguments: argparse.Namespace) -> tuple[int, int]:
                 print(f"{messages():,} messages, {kills:,} kills", end="\r", file=sys.stderr)
     for chain in chains:
         chain.end(victim=None)
-    for parcel in witnesses:
-        parcel.verify()
     return messages(), kills
 
 
 def check_nothing_is_left() -> None:
     gc.unfreeze()
     gc.collect()
-    deadline = time.monotonic() + 10
-    while torchshare.stats().members > 1 and time.monotonic() < deadline:
-        time.sleep(0.01)  # the kernel may free a dead process's lock a moment after its exit
+    wait_for_the_dead()
     torchshare.trim()
     stats = torchshare.stats()
     print(f"left: {stats.blocks} blocks, {stats.tickets} tickets, {stats.resident_bytes >> 10} KiB resident")
@@ -70,6 +89,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.soak", description=__doc__)
     parser.add_argument("--messages", type=int, default=1_000_000, help="at least this many")
     parser.add_argument("--kills", type=int, default=1000)
+    parser.add_argument(
+        "--queue", action="store_true", help="use one torchshare.Queue in place of the chains"
+    )
     parser.add_argument("--chains", type=int, default=3, help="how many run at once")
     parser.add_argument(
         "--namespaces",

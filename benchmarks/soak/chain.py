@@ -1,31 +1,18 @@
 """A sender, a relay and a receiver, and the account of what they have sent and received."""
 
 import contextlib
+import functools
 import itertools
-import mmap
-import multiprocessing
-import os
 import queue
 import random
-import time
 from collections.abc import Iterator
 
 from . import parcels
-from .namespaces import own_pid_namespace
 from .parcels import Parcel
+from .processes import FORK, Failure, Watchdog, join, shared_numbers, start
 
-FORK = multiprocessing.get_context("fork")
 ROLES = ("sender", "relay", "receiver")
-PATIENCE_S = 60
 _KEPT = 32
-
-
-class Failure(Exception):
-    pass
-
-
-def shared_numbers(count: int) -> memoryview:
-    return memoryview(mmap.mmap(-1, 8 * count)).cast("q")
 
 
 class Link:
@@ -73,21 +60,17 @@ class Chain:
         """`namespaces` is the chance for each process to get a PID namespace of its own."""
         self.links = [Link(rng), Link(rng)]
         self._stopping = shared_numbers(1)
-        self._progress = 0, time.monotonic()
+        self._watchdog = Watchdog()
         self.processes = [
-            FORK.Process(target=self._run, args=(place, rng.random()), name=role, daemon=True)
+            start(role, functools.partial(self._run, place), rng, namespaces)
             for place, role in enumerate(ROLES)
         ]
-        for process in self.processes:
-            with own_pid_namespace() if rng.random() < namespaces else contextlib.nullcontext():
-                process.start()
         for link in self.links:
             link.reader.close()
             link.writer.close()
 
-    def _run(self, place: int, seed: float) -> None:
-        os.nice(10)  # or else the busy chains slow down the process that kills and replaces them
-        rng, kept = random.Random(seed), list[Parcel]()
+    def _run(self, place: int, rng: random.Random) -> None:
+        kept = list[Parcel]()
         for number, link in enumerate(self.links):
             if number != place:
                 link.writer.close()
@@ -113,13 +96,7 @@ class Chain:
         return sum(link.received[0] for link in self.links)
 
     def check_running(self) -> None:
-        for process in self.processes:
-            if process.exitcode is not None:
-                raise Failure(f"a {process.name} ended by itself, with status {process.exitcode}")
-        if self.messages > self._progress[0]:
-            self._progress = self.messages, time.monotonic()
-        elif time.monotonic() > self._progress[1] + PATIENCE_S:
-            raise Failure(f"a chain has carried nothing for {PATIENCE_S} s")
+        self._watchdog.check(self.processes, self.messages)
 
     def end(self, victim: int | None, *, alone: bool = True) -> int:
         """Kill the process in that place, or else let the sender stop. Then settle the account.
@@ -134,13 +111,7 @@ class Chain:
         for link in self.links[: victim or 0]:
             link.abandoned[0] = 1
         for place, process in enumerate(self.processes):
-            process.join(PATIENCE_S)
-            if process.exitcode is None:
-                raise Failure(f"a {process.name} hangs")
-            if process.exitcode not in (0, -9 if place in victims else 0):
-                raise Failure(f"a {process.name} ended with status {process.exitcode}")
-            kills += process.exitcode == -9
-            process.close()
+            kills += join(process, (0, -9) if place in victims else (0,)) == -9
         for number, link in list(enumerate(self.links))[victim or 0 :]:
             # A queue's put is complete only once its feeder has written, which a killed sender never tells.
             if link.received[0] < link.sent[0] and not (link.queue and number == victim):
