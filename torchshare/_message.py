@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import pickle
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -39,7 +40,6 @@ BARE = Route(bare=True)
 class Message:
     """Most messages hold no tensor, so each field is made when it is first needed."""
 
-    data = b""  # The pickle, once it is complete.
     dry = False  # A rehearsal, which must have no side effect.
     table: Any = None  # The pickler's dispatch table, or None if the pickler is not ours.
     whole: Message | None = None  # The message that this one is nested in.
@@ -51,9 +51,10 @@ class Message:
     thread_values: dict[int, dict[str, Any]] | None = None  # Those of each threading.local, by its id.
     rehearsal: Any = None  # A dry pickler, which remembers what it has found sendable.
 
-    def __init__(self, route: Route = BARE, pins: Pins | None = None) -> None:
+    def __init__(self, route: Route = BARE, pins: Pins | None = None, data: bytes = b"") -> None:
         self.route = route
         self.pins = pins  # None if nobody will commit this message, as in another library's pickler.
+        self.data = data  # The pickle, once it is complete.
 
     @property
     def remote(self) -> bool:
@@ -89,6 +90,11 @@ class Message:
         self.undo = None
         if self.pins is not None:
             self.pins.commit()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A feeder thread that is older than the import pickles whatever `put` has given it."""
+        self.commit()
+        return pickle.loads, (self.data,)
 
     def cancel(self) -> None:
         """Release what the message has pinned, unless it was committed."""

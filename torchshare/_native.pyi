@@ -87,6 +87,9 @@ def move(heap: Heap, storage: UntypedStorage, tensor: Tensor | None, /) -> Hold 
 def share_if_plain(heap: Heap, tensor: Tensor, /) -> bool:
     """Move a tensor that is nothing but its data. Returns whether it is such a one, and is in the heap."""
 
+def meet_torch() -> None:
+    """Read the names of _compat/tensors.py."""
+
 def block_of(storage: UntypedStorage, /) -> Hold | None: ...
 def storage_of(block: Hold, /) -> UntypedStorage: ...
 def first_tensor(heap: Heap | None, view: bytes, /) -> Tensor | Hold | None:
@@ -132,6 +135,10 @@ class Reservation:
         """Give the slot and the item to the feeder."""
     def cancel(self) -> None:
         """Give the slot back, unless a message has it."""
+
+def create_queue(heap: Heap, maxsize: int, /) -> Hold: ...
+def open_queue(hold: Hold, pickler: Any, reraise: Any, /) -> Any:
+    """A `Transport` of _channels/heap_queue.py."""
 
 find_or_defer: Any  # The `__missing__` of a dispatch table that has a method `find`.
 

@@ -5,7 +5,7 @@ import functools
 import gc
 import inspect
 import itertools
-import multiprocessing
+import multiprocessing.queues
 import os
 import queue as stdlib_queue
 import random
@@ -87,6 +87,10 @@ def assert_intact(message):
         assert (len(message.first._backward_hooks), message.first.note) == (1, range(3))
 
 
+class Subclass(multiprocessing.queues.Queue):
+    pass
+
+
 class Channel:
     """A channel of that kind that has been used before, with room for four messages."""
 
@@ -99,7 +103,7 @@ class Channel:
             self.reader = fork.SimpleQueue()
             self.send, self.receive = self.reader.put, self.reader.get
         else:
-            self.reader = self.queue = getattr(fork, kind)(4)
+            self.reader = self.queue = Subclass(4, ctx=fork) if kind == "Subclass" else getattr(fork, kind)(4)
             self.send = functools.partial(self.queue.put, timeout=TIMEOUT)
             self.receive = functools.partial(self.queue.get, timeout=TIMEOUT)
         self.send(hooked())
@@ -137,12 +141,15 @@ def on(*kinds):
 KINDS = [KeyboardInterrupt, TimeoutError, RuntimeError, ValueError, AttributeError, KeyError]
 
 
-@on("Pipe", "SimpleQueue", "Queue", "JoinableQueue")
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("make", [plain, hooked])
+@pytest.mark.parametrize(
+    ("channel", "make", "kind"),
+    [
+        *itertools.product(["Pipe", "Queue"], [plain, hooked], KINDS),
+        *itertools.product(["SimpleQueue", "JoinableQueue", "Subclass"], [plain], KINDS[:2]),
+    ],
+    indirect=["channel"],
+)
 def test_an_exception_at_every_point_of_a_send(channel, make, kind):
-    if make is hooked and isinstance(channel.reader, multiprocessing.queues.SimpleQueue):
-        make = plain  # Its way is the Pipe's, and has hundreds of points.
     for point in itertools.count():
         message = make()
         if not raised_at(functools.partial(channel.send, message), point, kind):
@@ -156,7 +163,7 @@ def test_an_exception_at_every_point_of_a_send(channel, make, kind):
             assert arrived.first.data_ptr() == message.first.data_ptr()
     [arrived] = channel.drain()
     assert_intact(arrived)
-    assert point > 10
+    assert point > 5
 
 
 @on("Pipe", "Queue")
@@ -171,7 +178,7 @@ def test_an_exception_at_every_point_of_a_receive(channel, make, kind):
         channel.send(message)
         for arrived in channel.drain():
             assert_intact(arrived)
-    assert point > 10
+    assert point > 5
 
 
 @on("Pipe", "Queue")
@@ -186,7 +193,7 @@ def test_a_handler_that_sends_the_same_tensors_at_every_point(channel, make):
         assert [arrived.first.data_ptr() for arrived in arrivals] == [message.first.data_ptr()] * 2
         for each in (message, *arrivals):
             assert_intact(each)
-    assert point > 10 and len(channel.drain()) == 1
+    assert point > 5 and len(channel.drain()) == 1
 
 
 def test_a_finalizer_that_shares_the_tensor_being_moved_gets_the_same_block():

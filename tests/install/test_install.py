@@ -75,7 +75,7 @@ def test_the_wheel_is_abi3_typed_and_holds_the_package_alone(dist, tmp_path):
 def test_the_selftest_and_the_demo_run_on_the_heap(origin, source, dist, tmp_path):
     environment = Environment(tmp_path, dist[1] if origin == "wheel" else f"git+{source.as_uri()}")
     selftest = environment.python("-m", "torchshare", "selftest")
-    assert selftest.startswith("transport: heap\n") and selftest.endswith("5 passed, 0 failed\n")
+    assert selftest.startswith("transport: heap\n") and selftest.endswith("6 passed, 0 failed\n")
     demo = environment.python(source / "examples/text_classifier.py", "--examples", 10_000)
     accuracy, baseline = map(float, re.search(r"accuracy: (\S+) \(baseline (\S+)\)", demo).groups())
     assert "transport: heap\n" in demo and accuracy >= baseline + 0.2
@@ -87,7 +87,7 @@ def test_without_a_compiler_it_installs_works_and_says_why_it_is_slow(dist, tmp_
     assert doctor.startswith("transport: torch\nwhy: the C++ extension is missing")
     assert "install a C++17 compiler" in doctor
     selftest = environment.python("-m", "torchshare", "selftest")
-    assert selftest.startswith("transport: torch\n") and selftest.endswith("5 passed, 0 failed\n")
+    assert selftest.startswith("transport: torch\n") and selftest.endswith("6 passed, 0 failed\n")
 
 
 def other_python(folder, *packages):

@@ -22,7 +22,6 @@ from torchshare import Local, TorchShareError, TorchShareWarning
 from .rows import follows
 
 pytestmark = pytest.mark.filterwarnings("error::torchshare.TorchShareWarning")
-needs_queue = pytest.mark.skipif(not hasattr(torchshare, "Queue"), reason="torchshare.Queue is missing")
 
 
 @pytest.fixture
@@ -81,7 +80,7 @@ def put_metrics(worker, queue):
 
 
 @follows("It belongs to the fork start method")
-@pytest.mark.parametrize("remedy", [pytest.param("torchshare.Queue", marks=needs_queue), "start_method"])
+@pytest.mark.parametrize("remedy", ["torchshare.Queue", "start_method"])
 def test_a_queue_of_the_wrong_start_method_is_replaced_and_delivers_every_metric(remedy):
     def train(queue, **options):
         torchshare.hogwild(put_metrics, torch.ones(1), args=(queue,), workers=2, **options)
@@ -127,9 +126,7 @@ def put_one(queue):
 
 
 @follows("Pass it as an argument of Process")
-@pytest.mark.parametrize(
-    "remedy", [pytest.param("torchshare.Queue", marks=needs_queue), "argument of Process"]
-)
+@pytest.mark.parametrize("remedy", ["torchshare.Queue", "argument of Process"])
 def test_a_queue_in_a_message(peer, remedy):
     context = multiprocessing.get_context("forkserver")
     queue = context.Queue()

@@ -66,7 +66,7 @@ def send(stock: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
             return send_by(stock)(self, obj)
         self._check_closed()
         self._check_writable()
-        return sending.send(self, obj, routes.of(self), _module._ForkingPickler)
+        return sending.write(sending.encode(obj, routes.of(self), _module._ForkingPickler), self)
 
     return send
 

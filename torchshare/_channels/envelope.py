@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch.utils.data import get_worker_info
 
-from .._message import Route
+from .._message import Message, Route
 from .._reducers import Reduced
 from .._system import interrupts
 from ..errors import TorchShareError
@@ -38,11 +38,12 @@ def for_failure(route: Route, obj: Any, error: Exception) -> Envelope | None:
     return Envelope(route.cargo or "", tuple(obj[: cargo.labels]) if cargo.labels else (), failure)
 
 
-def seal(route: Route, obj: Any, data: bytes) -> bytes:
-    """Put a pickle into an envelope, if torchshare may fail to load it. The cargo is one with labels."""
-    if b"torchshare" in data and type(obj) is tuple and route.cargo is not None:
-        return pickle.dumps(Envelope(route.cargo, obj[: CARGOES[route.cargo].labels], data))
-    return data
+def seal(message: Message, obj: Any) -> Message:
+    """Put the pickle of `obj` into an envelope, if it has a label and torchshare may fail to load it."""
+    cargo = message.route.cargo
+    if cargo in LABELLED and b"torchshare" in message.data and type(obj) is tuple:
+        message.data = pickle.dumps(Envelope(cargo, obj[: CARGOES[cargo].labels], message.data))
+    return message
 
 
 def open_envelope(cargo: str, label: tuple[Any, ...], content: Any) -> object:

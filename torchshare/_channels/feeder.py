@@ -27,6 +27,7 @@ def feed(stock: Any) -> Any:
         writer: Any = getattr(send_bytes, "__self__", None)
         if writer is None or send_bytes != getattr(writer, "send_bytes", None):
             writer = _Function(send_bytes)
+        route = routes.of_queue(writer, "items" if onerror is REPORTS_BY_PRINTING else "objects")
         while True:
             with notempty:
                 while not buffer:
@@ -37,7 +38,12 @@ def feed(stock: Any) -> Any:
                 writer_close()
                 return
             try:
-                _send(item, writer, writelock, "items" if onerror is REPORTS_BY_PRINTING else "objects")
+                encoded = type(item) is Message
+                sending.write(
+                    item if encoded else sending.encode(item, route, _module._ForkingPickler),
+                    writer,
+                    writelock,
+                )
             except Exception as error:
                 # At exit, what a daemon thread uses may be gone already.
                 if util.is_exiting() or (ignore_epipe and getattr(error, "errno", 0) == errno.EPIPE):
@@ -47,13 +53,6 @@ def feed(stock: Any) -> Any:
             del item
 
     return staticmethod(_feed)
-
-
-def _send(item: object, writer: Any, lock: Any, cargo: str) -> None:
-    if type(item) is Message:
-        sending.write(item, writer, lock)
-    else:
-        sending.send(writer, item, routes.of_queue(writer, cargo), _module._ForkingPickler, lock)
 
 
 class _Function:

@@ -37,23 +37,27 @@ def put(stock: Method) -> Method:
     counts_tasks = stock.__qualname__.startswith("JoinableQueue")
 
     def put(self: Any, obj: Any, block: bool = True, timeout: float | None = None) -> None:
-        route = self.__dict__.get(_ROUTE) or _route_if_standard(self)
-        if route is None or self._closed:
-            # A queue with a way of its own to fail, such as an executor's or loky's, is left to it.
-            ours = self._on_queue_feeder_error is REPORTS_BY_PRINTING and not self._closed
-            if ours and ((block and timeout is None) or not self.full()):
-                obj = _prepared(self, obj)
+        # A queue with a way of its own to fail, such as an executor's or loky's, is left to it.
+        if self._closed or self._on_queue_feeder_error is not REPORTS_BY_PRINTING:
             return stock(self, obj, block, timeout)
+        if native is None:
+            may_wait = block and timeout is None
+            return stock(self, _prepared(self, obj) if may_wait or not self.full() else obj, block, timeout)
         reservation = native.new_reservation(self, self._unfinished_tasks if counts_tasks else None)
         try:
             if not reservation.take(block, timeout):
                 raise Full
-            early = len(self._buffer) < _MOST_ENCODED_AHEAD
-            message = sending.encode_plain(obj, route, _module._ForkingPickler) if early else None
+            route = self.__dict__.get(_ROUTE) or _route_if_standard(self)
+            early = (
+                route and len(self._buffer) < _MOST_ENCODED_AHEAD and sending.is_ours(_module._ForkingPickler)
+            )
+            message = sending.encode_plain(obj, route) if route and early else None
             if message is None or not reservation.write(message.data, message.pins):
                 item = message or _prepared(self, obj)
                 if self._thread is None:
-                    _start_feeder(self, route)
+                    with self._notempty:
+                        if self._thread is None:
+                            self._start_thread()
                 reservation.hand_over(item)
         finally:
             reservation.cancel()
@@ -62,22 +66,15 @@ def put(stock: Method) -> Method:
     return put
 
 
-def _start_feeder(queue: Any, route: Route) -> None:
-    with queue._notempty:
-        if queue._thread is None:
-            queue._start_thread()
-    setattr(queue, _ROUTE, route)
-
-
 def _route_if_standard(queue: Any) -> Route | None:
-    """`put` remembers the answer once the feeder runs, which reads these attributes only at its start."""
-    standard = (
-        type(queue) in (Queue, JoinableQueue)
-        and queue._on_queue_feeder_error is REPORTS_BY_PRINTING
-        and routes.is_standard(queue._writer)
-        and queue._send_bytes == queue._writer.send_bytes
-    )
-    return routes.of_queue(queue._writer, "items") if standard else None
+    """The answer is remembered once the feeder runs, which reads the queue's attributes only at its start."""
+    writer = queue._writer
+    if type(queue) not in (Queue, JoinableQueue) or not routes.is_standard(writer):
+        return None
+    route = routes.of_queue(writer, "items") if queue._send_bytes == writer.send_bytes else None
+    if queue._thread is not None:
+        setattr(queue, _ROUTE, route)
+    return route
 
 
 def _prepared(queue: Any, obj: Any) -> Any:
@@ -118,7 +115,7 @@ def get(stock: Method) -> Method:
 def simple_put(_: Method) -> Method:
     def put(self: Any, obj: object) -> None:
         route = routes.of_queue(self._writer, "objects")
-        sending.send(self._writer, obj, route, _module._ForkingPickler, self._wlock)
+        sending.write(sending.encode(obj, route, _module._ForkingPickler), self._writer, self._wlock)
 
     return put
 

@@ -1,5 +1,7 @@
 """What is known of a connection's writing end: its route, and whether it is the standard library's own."""
 
+import functools
+import operator
 import os
 import socket
 import stat
@@ -12,22 +14,23 @@ from .._system import interrupts
 
 ROUTE = "_torchshare_route"
 
-_CLASS: Any = Connection
+_NAMES = "send_bytes", "_send_bytes", "_send", "recv_bytes", "_recv_bytes", "_recv"
+_methods_of = operator.attrgetter(*_NAMES)
 
 
-def _stock(name: str) -> object:
-    """A method of Connection, unless the program has replaced it already."""
-    method = getattr(Connection, name, None)
-    return method if native is not None and getattr(method, "__module__", "") == Connection.__module__ else 0
-
-
-_STOCK_METHODS = tuple(map(_stock, ("send_bytes", "_send_bytes", "_recv_bytes")))
+@functools.cache
+def are_untouched(methods: tuple[Any, ...]) -> bool:
+    """Whether each is the standard library's or torchshare's. A wrapper may copy a name, but not globals."""
+    homes = (getattr(getattr(method, "__func__", method), "__globals__", {}) for method in methods)
+    return all(home.get("__name__", "").startswith(("multiprocessing.", "torchshare.")) for home in homes)
 
 
 def is_standard(connection: Any) -> bool:
     """Whether the extension may write and read its descriptor, since no code of the program would."""
-    methods = type(connection) is Connection and (_CLASS.send_bytes, _CLASS._send_bytes, _CLASS._recv_bytes)
-    return methods == _STOCK_METHODS
+    plain = (
+        native is not None and type(connection) is Connection and vars(connection).keys().isdisjoint(_NAMES)
+    )
+    return plain and are_untouched(_methods_of(Connection))
 
 
 def of(writer: Any) -> Route:

@@ -18,6 +18,7 @@ fails on its way stays until its channel is closed.
 
 import copyreg
 import io
+import operator
 import pickle
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple
@@ -27,11 +28,10 @@ from torch import Tensor
 from .. import _diagnose
 from .._extension import native
 from .._heap import family, kept
-from .._message import Message, Route, make_reachable, thread
+from .._message import Message, Route, during, make_reachable, thread
 from .._reducers import arrays, dense, sparse, tensor, trailer
 from .._reducers.table import Table, registered
 from .._system import interrupts
-from ..errors import TorchShareError
 from . import envelope, routes, scan
 
 
@@ -47,57 +47,50 @@ class Rules(NamedTuple):
 
 
 _RULES = Rules()
-
-_PICKLERS_METHODS = vars(ForkingPickler)
-# It is None if the program has replaced the method before this import.
-_STOCK_DUMPS = (
-    _PICKLERS_METHODS["dumps"] if ForkingPickler.dumps.__module__ == ForkingPickler.__module__ else None
-)
-_new, _set_up, _dump = pickle.Pickler.__new__, pickle.Pickler.__init__, pickle.Pickler.dump
+_loads, _dump = pickle.loads, pickle.Pickler.dump
+_PICKLER = vars(ForkingPickler)
+_methods_of = operator.itemgetter("__init__", "dump", "dumps")
 
 
-def send(writer: Any, obj: object, route: Route, pickler: Any, lock: Any = None) -> None:
-    """Send `obj` through a connection, as `pickler.dumps` and `writer.send_bytes` would under the lock."""
-    write(encode(obj, route, pickler), writer, lock)
+def is_ours(pickler: Any) -> bool:
+    """Whether the program has left ForkingPickler in its place, and has not changed how it works."""
+    standard = (
+        pickler is ForkingPickler and _PICKLER["loads"] is _loads and "reducer_override" not in _PICKLER
+    )
+    return standard and routes.are_untouched(_methods_of(_PICKLER))
 
 
 def encode(obj: object, route: Route, pickler: Any = ForkingPickler) -> Message:
-    return encode_plain(obj, route, pickler) or _encode_any(obj, route, pickler)
-
-
-def encode_plain(obj: object, route: Route, pickler: Any) -> Message | None:
-    """The message for `obj`, if that is small and its pickling runs no code of the program. Else None."""
-    if not is_ours(pickler) or "reducer_override" in _PICKLERS_METHODS or route.remote or native is None:
-        return None
-    pins = native.new_pins(route.channel, family.home(), _RULES)
+    ours = is_ours(pickler)
+    if ours and (message := encode_plain(obj, route)) is not None:
+        return message
     try:
-        data = pins.dumps_plain(obj)
-    except (pickle.PicklingError, AttributeError, RecursionError, TorchShareError) as error:
-        interrupts.reraise(error)
-        return None  # The pickler in Python meets it again, and can say where in `obj` it is.
-    if data is None:
-        return None
-    message = Message(route, pins)
-    message.data = data
-    if pins:
-        _after_pinning(pins, route)
-        if route.cargo in envelope.LABELLED:
-            message.data = envelope.seal(route, obj, data)
-    return message
-
-
-def _encode_any(obj: object, route: Route, pickler: Any) -> Message:
-    try:
-        message = _pickle(obj, route) if is_ours(pickler) else _pickle_by(pickler, obj, route)
+        message = _pickle(obj, route) if ours else _pickle_by(pickler, obj, route)
     except Exception as error:
         interrupts.reraise(error)
         if (failure := envelope.for_failure(route, obj, error)) is None:
             raise
-        return _pickle(failure, route)
+        return encode(failure, route._replace(cargo=None), pickler)
     arrays.take_off_the_pipe(message)
-    if route.cargo in envelope.LABELLED:
-        message.data = envelope.seal(route, obj, message.data)
-    return message
+    return envelope.seal(message, obj)
+
+
+def encode_plain(obj: object, route: Route) -> Message | None:
+    """The message for `obj`, if that is small and its pickling runs no code of the program. Else None."""
+    if route.remote or native is None:
+        return None
+    pins = native.new_pins(route.channel, family.home(), _RULES)
+    try:
+        data = pins.dumps_plain(obj)
+    except Exception as error:
+        interrupts.reraise(error)
+        return None  # The other pickler meets it again, and can say where in `obj` it is.
+    if data is None:
+        return None
+    message = Message(route, pins, data)
+    if pins:
+        _after_pinning(pins, route)
+    return envelope.seal(message, obj) if route.cargo in envelope.LABELLED else message
 
 
 def write(message: Message, writer: Any, lock: Any = None) -> None:
@@ -153,8 +146,7 @@ def _after_pinning(pins: Any, route: Route) -> None:
 
 def _pickle(obj: object, route: Route) -> Message:
     message, buffer = new_message(route, Table()), io.BytesIO()
-    pickler: Any = _new(ForkingPickler)
-    _set_up(pickler, buffer)
+    pickler = pickle.Pickler(buffer)
     pickler.dispatch_table = message.table
     try:
         run(message, pickler, buffer, obj)
@@ -165,16 +157,8 @@ def _pickle(obj: object, route: Route) -> Message:
 
 
 def _pickle_by(pickler: Any, obj: object, route: Route) -> Message:
+    """The receiver may load these bytes in a way of its own, so they get no block, envelope or padding."""
     pins = None if native is None else native.new_pins(route.channel, None, None)
-    message, outer = Message(route, pins), thread.message
-    try:
-        thread.message = message
+    with during(Message(route._replace(cargo=None), pins)) as message:
         message.data = bytes(pickler.dumps(obj))
-    finally:
-        thread.message = outer
     return message
-
-
-def is_ours(pickler: Any) -> bool:
-    """Whether the program has left ForkingPickler in its place, and has not replaced its `dumps`."""
-    return pickler is ForkingPickler and _PICKLERS_METHODS["dumps"] is _STOCK_DUMPS

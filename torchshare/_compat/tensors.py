@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.autograd import forward_ad
 
+from .._extension import native
 from . import probes
 from .storages import swap
 
@@ -161,3 +162,6 @@ def _probe(feature: str, find: Any, failed: Any) -> Any:
 
 COUNT_AT: int = _probe("freeing moved buffers", _find_count, -1)
 OFFSETS, DENSE_KEYS, SPARSE_KEYS = _probe("native tensors", _find_plain, ((), (), ()))
+
+if native is not None:
+    native.meet_torch()  # A first send may come at exit, when this module can no longer be imported.

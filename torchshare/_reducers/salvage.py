@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
-from .._compat import probes
+from .._compat.torch_names import PythonUnpickler
 from .._system import interrupts
 from . import ATOMS
 
@@ -38,7 +38,7 @@ _FILLERS = {
 }
 
 # The Python unpickler, because its opcodes can be replaced.
-_Unpickler: Any = probes.find("pickle", "_Unpickler", pickle.Unpickler)
+_Unpickler: Any = PythonUnpickler
 
 
 def _guarded(opcode: bytes) -> Callable[["Loader"], None]:

@@ -171,6 +171,7 @@ PyObject* read_message(PyObject*, PyObject* const* arguments, Py_ssize_t count) 
     PyObject *connection = arguments[0], *lock = arguments[1], *slots = arguments[2], *timeout = arguments[3];
     const double seconds = timeout == Py_None ? INFINITY : PyFloat_AsDouble(timeout);
     if (seconds == -1 && PyErr_Occurred()) throw Raised();
+    if (std::isnan(seconds)) Owned(PyErr_Format(PyExc_ValueError, "The time-out is not a number."));
     const double deadline = seconds_now() + seconds;
     const Locked locked(lock, seconds > 0 ? Py_True : Py_False, timeout);
     if (!locked) Py_RETURN_NONE;
@@ -198,7 +199,7 @@ Locked::Locked(PyObject* lock, PyObject* block, PyObject* timeout)
     : lock_(lock), taken_(lock == Py_None || is_true(call_method(lock, NAME("acquire"), block, timeout))) {}
 
 Locked::~Locked() noexcept(false) {
-  if (!taken_ || lock_ == Py_None || !Py_IsInitialized()) return;
+  if (!taken_ || lock_ == Py_None || !(at_exit_ || Py_IsInitialized())) return;  // see ~Owned()
   PyObject *type, *value, *traceback;
   PyErr_Fetch(&type, &value, &traceback);
   Py_XDECREF(PyObject_CallMethodObjArgs(lock_, NAME("release"), nullptr));

@@ -49,7 +49,11 @@ class PlainPickler {
     static PyMethodDef methods[] = {method("write", write, METH_O), {}};
     static PyType_Slot slots[] = {slot(Py_tp_dealloc, destroy), slot(Py_mp_subscript, find_reducer),
                                   {Py_tp_methods, methods}, {}};
-    return (helper_type_ = add_type(module, "torchshare._native.PlainHelper", sizeof(Helper), slots)) &&
+    PyObject* pickle = PyImport_ImportModule("pickle");  // A first send may come at exit, when imports fail.
+    pickler_class_ = pickle ? PyObject_GetAttrString(pickle, "Pickler") : nullptr;
+    Py_XDECREF(pickle);
+    return pickler_class_ &&
+           (helper_type_ = add_type(module, "torchshare._native.PlainHelper", sizeof(Helper), slots)) &&
            (not_plain_ = PyErr_NewException("torchshare._native.NotPlain", nullptr, nullptr));
   }
 
@@ -65,12 +69,10 @@ class PlainPickler {
   };
 
   PlainPickler() : helper_(PyType_GenericAlloc(helper_type_, 0)) {
-    static PyObject* pickler_class = nullptr;
-    if (!pickler_class) pickler_class = attribute(Owned(PyImport_ImportModule("pickle")), NAME("Pickler")).release();
     static PyMethodDef reducer = method("reduce", reduce, METH_O);
     reducer_ = Owned(PyCFunction_NewEx(&reducer, helper_, nullptr));
     reinterpret_cast<Helper*>(helper_.get())->reducer = reducer_;
-    const Owned pickler = call(pickler_class, helper_);
+    const Owned pickler = call(pickler_class_, helper_);
     check(PyObject_SetAttr(pickler, NAME("dispatch_table"), helper_));
     dump_ = attribute(pickler, NAME("dump"));
     clear_memo_ = attribute(pickler, NAME("clear_memo"));
@@ -85,13 +87,22 @@ class PlainPickler {
     Py_RETURN_NONE;
   }
 
+  // The scan has checked this too, but remembers its answer, and a class can be changed.
+  static bool pickles_by_default(PyObject* type) {
+    if (!PyType_HasFeature(reinterpret_cast<PyTypeObject*>(type), Py_TPFLAGS_HEAPTYPE)) return true;
+    for (PyObject* name : {NAME("__reduce_ex__"), NAME("__reduce__"), NAME("__getstate__")}) {
+      if (attribute(type, name) != attribute(object(&PyBaseObject_Type), name)) return false;
+    }
+    return true;
+  }
+
   static PyObject* find_reducer(Helper* self, PyObject* type) {
     return entry([&] {
       if (type == torch().tensor_type) return Py_NewRef(self->reducer);
       const Rules& rules = *self->rules;
       PyObject* action = PyDict_GetItem(rules.actions, type);
       const bool plain = action && integer(action) & kPlainClass && !PyDict_GetItem(rules.registered, type) &&
-                         !PyDict_GetItem(rules.copyreg_table, type);
+                         !PyDict_GetItem(rules.copyreg_table, type) && pickles_by_default(type);
       return stop(plain ? PyExc_KeyError : not_plain_);  // A KeyError makes the pickler go its usual way.
     });
   }
@@ -105,6 +116,7 @@ class PlainPickler {
 
   static inline PlainPickler* spare_ = nullptr;
   static inline PyTypeObject* helper_type_ = nullptr;
+  static inline PyObject* pickler_class_ = nullptr;
   static inline PyObject* not_plain_ = nullptr;
 
   Owned helper_, reducer_, dump_, clear_memo_;

@@ -154,7 +154,10 @@ PyObject* first_tensor(PyObject*, PyObject* const* arguments, Py_ssize_t count) 
     const heap::Ticket ticket = ticket_in(arguments[1]);
     if (object(heap) == Py_None || ticket.heap != heap->id) Py_RETURN_NONE;
     const Form form = View::read_form(bytes_in(arguments[1]), Py_SIZE(arguments[1]));
-    Owned block(wrap(heap, heap->heap->redeem(ticket)));
+    // A torchshare.Queue redeems all tickets of a message at once, before it loads the message.
+    HoldObject* held = ticket.target.index < heap->holds->size() ? (*heap->holds)[ticket.target.index] : nullptr;
+    const bool redeemed = held && held->redeemed == ticket.self.serial;
+    Owned block(redeemed ? Py_NewRef(object(held)) : wrap(heap, heap->heap->redeem(ticket)));
     if (storage_now(as_hold(block)) == Py_None && form.covers(as_hold(block)->hold.length)) {
       Owned tensor = tensor_over(as_hold(block), form);
       if (adopt(as_hold(block), call(torch().untyped_storage, tensor))) return tensor.release();
@@ -195,7 +198,12 @@ PyObject* leave_block(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
   });
 }
 
+PyObject* meet_torch(PyObject*, PyObject*) {
+  return entry([] { return torch(), Py_NewRef(Py_None); });
+}
+
 PyMethodDef storage_functions[] = {
+    method("meet_torch", meet_torch, METH_NOARGS),
     method("move", move_function, METH_FASTCALL),
     method("block_of", block_of, METH_O),
     method("storage_of", storage_of, METH_O),
