@@ -1,1 +1,8 @@
-"""Benchmarks of torchshare. Each runs from the checkout as `python -m benchmarks.NAME`."""
+"""The benchmarks of torchshare. docs/performance.md gives their method and their results.
+
+`python -m benchmarks` runs the suites and writes JSON. `python -m benchmarks.report` turns the JSON of
+several runs into the tables and plots of the docs. `benchmarks.soak` and `benchmarks.gpu` are commands of
+their own.
+
+To add a suite, read `cases.py`. `runner.py` lists the suites, and runs their trials.
+"""

@@ -1,114 +1,117 @@
-"""The messages: how each is made around a stamp, and read back to that stamp."""
+"""The messages. Each is made around a serial number, its stamp, which the receiver reads from every page."""
 
 import ctypes
 import dataclasses
 import mmap
+from collections.abc import Iterable
 from typing import Any
 
+import numpy
 import torch
 
-from .trial import Message, WrongMessage
-
-Parts = torch.Tensor | dict[str, torch.Tensor]
+from ..cases import WrongResult
 
 FLOATS_A_PAGE = mmap.PAGESIZE // 4
-IMAGE = (3, 224, 224)
 
-# A window on any address. It costs a fraction of `Tensor.numpy()`, and does not mark the storage as exported.
+# These read memory at an address. That is much faster than `Tensor.numpy()`, which would distort the timing.
 _FLOATS = ctypes.c_float * (1 << 32)
 _LONGS = ctypes.c_int64 * (1 << 32)
 
 
 def _sample_pages(tensor: torch.Tensor, window: Any, count: int, itemsize: int) -> list[Any]:
-    """A value from every page. The last is there too, since a buffer need not start where a page does."""
-    if tensor.nbytes != count * itemsize or not tensor.is_contiguous():  # so the reads stay inside it
-        raise WrongMessage(f"{count} values of {itemsize} B arrived as {tensor.shape}, {tensor.dtype}")
+    """A value from every page, and the last value, since a buffer need not start where a page does."""
+    if tensor.nbytes != count * itemsize or not tensor.is_contiguous():  # The reads must stay inside it.
+        raise WrongResult(f"{count} values of {itemsize} B arrived as {tensor.shape}, {tensor.dtype}")
     values = window.from_address(tensor.data_ptr())
     pages = values[0 : count : mmap.PAGESIZE // itemsize]
     pages.append(values[count - 1])
     return pages
 
 
-def read_stamp(tensor: torch.Tensor, count: int) -> int:
-    """The one value that every page of `count` floats holds."""
-    pages = _sample_pages(tensor, _FLOATS, count, 4)
-    if pages.count(pages[0]) != len(pages):
-        raise WrongMessage(f"equal floats arrived as {sorted(set(pages))[:10]}")
-    return pages[0]
+def _one_value(values: list[float]) -> int:
+    if values.count(values[0]) != len(values):
+        raise WrongResult(f"one message holds the stamps {sorted(set(values))[:10]}")
+    return int(values[0])
 
 
 class Payload:
-    nbytes = 0
+    """A kind of message. Its parts are its dense buffers, which are all that some peers can carry."""
+
+    def parts(self, stamp: int) -> list[Any]:
+        raise NotImplementedError
+
+    def join(self, parts: list[Any]) -> Any:
+        return parts[0]
 
     def make(self, stamp: int) -> Any:
-        raise NotImplementedError
+        return self.join(self.parts(stamp))
 
     def read(self, message: Any) -> int:
+        """Checks a message, and returns its stamp."""
         raise NotImplementedError
-
-    def split(self, message: Any) -> Parts:
-        """The dense tensors of a message, for the peers that carry nothing else."""
-        return message
-
-    def join(self, parts: Any) -> Any:
-        return parts
 
 
 class Dense(Payload):
     def __init__(self, nbytes: int) -> None:
-        self.nbytes = nbytes
         self.count = nbytes // 4
 
-    def make(self, stamp: int) -> torch.Tensor:
-        return torch.full((self.count,), float(stamp))
+    def parts(self, stamp: int) -> list[torch.Tensor]:
+        return [torch.full((self.count,), float(stamp))]
 
     def read(self, message: torch.Tensor) -> int:
-        return read_stamp(message, self.count)
+        return _one_value(_sample_pages(message, _FLOATS, self.count, 4))
 
 
-class Images(Dense):
-    def __init__(self, images: int) -> None:
-        super().__init__(4 * images * torch.Size(IMAGE).numel())
+class Array(Dense):
+    def parts(self, stamp: int) -> list[Any]:
+        return [numpy.full(self.count, stamp, numpy.float32)]
+
+    def read(self, message: Any) -> int:
+        return _one_value([*message[::FLOATS_A_PAGE].tolist(), message.item(self.count - 1)])
 
 
-class Named(Payload):
-    def __init__(self, shapes: dict[str, torch.Size]) -> None:
-        self.shapes = shapes
-        self.counts = {name: shape.numel() for name, shape in shapes.items()}
-        self.nbytes = 4 * sum(self.counts.values())
+class TensorsInDict(Payload):
+    def __init__(self, counts: Iterable[int]) -> None:
+        self.counts = {f"field{index}": count for index, count in enumerate(counts)}
 
-    def make(self, stamp: int) -> dict[str, torch.Tensor]:
+    def parts(self, stamp: int) -> list[torch.Tensor]:
         value = float(stamp)
-        return {name: torch.full(shape, value) for name, shape in self.shapes.items()}
+        return [torch.full((count,), value) for count in self.counts.values()]
 
-    def read(self, message: dict[str, torch.Tensor]) -> int:
-        stamps = {read_stamp(message[name], count) for name, count in self.counts.items()}
-        if len(stamps) != 1:
-            raise WrongMessage(f"one dict holds the stamps {stamps}")
-        return stamps.pop()
+    def join(self, parts: list[Any]) -> Any:
+        return dict(zip(self.counts, parts, strict=True))
+
+    def read(self, message: Any) -> int:
+        values = []
+        for name, count in self.counts.items():
+            values += _sample_pages(message[name], _FLOATS, count, 4)
+        return _one_value(values)
 
 
-def small_tensors(count: int) -> Named:
-    return Named({f"field{i}": torch.Size([64]) for i in range(count)})
+@dataclasses.dataclass
+class Step:
+    fields: dict[str, Any]
 
 
-def transformer_state(layers: int) -> Named:
-    state = torch.nn.TransformerEncoderLayer(256, nhead=4, dim_feedforward=1024).state_dict()
-    return Named({f"layers.{i}.{name}": state[name].shape for i in range(layers) for name in state})
+class TensorsInDataclass(TensorsInDict):
+    def join(self, parts: list[Any]) -> Step:
+        return Step(super().join(parts))
+
+    def read(self, message: Step) -> int:
+        return super().read(message.fields)
 
 
 class Indices:
-    """An index buffer that every message has a fresh copy of."""
+    """An index buffer, of which every message has a fresh copy."""
 
     def __init__(self, template: torch.Tensor) -> None:
         self.fresh = template.clone
-        self.nbytes = template.nbytes
         self.count = template.numel()
         self.pages = _sample_pages(template, _LONGS, self.count, 8)
 
     def check(self, indices: torch.Tensor) -> None:
         if _sample_pages(indices, _LONGS, self.count, 8) != self.pages:
-            raise WrongMessage("a sparse tensor arrived with other indices")
+            raise WrongResult("a sparse tensor arrived with other indices")
 
 
 class Sparse(Payload):
@@ -125,22 +128,16 @@ class Coo(Sparse):
     def __init__(self, entries: int) -> None:
         super().__init__(entries)
         self.indices = Indices(torch.stack([self.rows, self.columns]))
-        self.nbytes = self.indices.nbytes + self.values.nbytes
 
-    def make(self, stamp: int) -> torch.Tensor:
-        return self.join({"indices": self.indices.fresh(), "values": self.values.make(stamp)})
+    def parts(self, stamp: int) -> list[torch.Tensor]:
+        return [self.indices.fresh(), *self.values.parts(stamp)]
+
+    def join(self, parts: list[Any]) -> torch.Tensor:
+        return torch.sparse_coo_tensor(*parts, self.shape, check_invariants=False, is_coalesced=True)
 
     def read(self, message: torch.Tensor) -> int:
         self.indices.check(message._indices())
         return self.values.read(message._values())
-
-    def split(self, message: torch.Tensor) -> Parts:
-        return {"indices": message._indices(), "values": message._values()}
-
-    def join(self, parts: Any) -> torch.Tensor:
-        return torch.sparse_coo_tensor(
-            parts["indices"], parts["values"], self.shape, check_invariants=False, is_coalesced=True
-        )
 
 
 class Csr(Sparse):
@@ -148,90 +145,34 @@ class Csr(Sparse):
         super().__init__(entries)
         self.crow = Indices(torch.arange(0, entries + 1, 10))
         self.col = Indices(self.columns)
-        self.nbytes = self.crow.nbytes + self.col.nbytes + self.values.nbytes
 
-    def make(self, stamp: int) -> torch.Tensor:
-        return self.join(
-            {"crow": self.crow.fresh(), "col": self.col.fresh(), "values": self.values.make(stamp)}
-        )
+    def parts(self, stamp: int) -> list[torch.Tensor]:
+        return [self.crow.fresh(), self.col.fresh(), *self.values.parts(stamp)]
+
+    def join(self, parts: list[Any]) -> torch.Tensor:
+        return torch.sparse_csr_tensor(*parts, self.shape, check_invariants=False)
 
     def read(self, message: torch.Tensor) -> int:
         self.crow.check(message.crow_indices())
         self.col.check(message.col_indices())
         return self.values.read(message.values())
 
-    def split(self, message: torch.Tensor) -> Parts:
-        return {"crow": message.crow_indices(), "col": message.col_indices(), "values": message.values()}
 
-    def join(self, parts: Any) -> torch.Tensor:
-        return torch.sparse_csr_tensor(
-            parts["crow"], parts["col"], parts["values"], self.shape, check_invariants=False
-        )
+class NoTensor(Payload):
+    """A small dict of numbers and strings."""
 
-
-class Plain(Payload):
-    """No tensor at all. By itself it is the empty message: nothing but its stamp."""
-
-    def __init__(self, size: int) -> None:
-        self.size = size
-
-    def make(self, stamp: int) -> Any:
-        return stamp
+    def parts(self, stamp: int) -> list[Any]:
+        return [{"step": stamp, "name": "x", "scores": [0.5] * 20}]
 
     def read(self, message: Any) -> int:
-        return message
+        return message["step"]
 
 
-class SmallTuple(Plain):
-    def make(self, stamp: int) -> tuple[str, float, None, int]:
-        return "step", 0.5, None, stamp
+class Objects(Payload):
+    """A list of 20 dataclasses without tensors."""
+
+    def parts(self, stamp: int) -> list[Any]:
+        return [[Step({"step": stamp}) for _ in range(20)]]
 
     def read(self, message: Any) -> int:
-        return message[-1]
-
-
-class Ints(SmallTuple):
-    def make(self, stamp: int) -> Any:
-        return [stamp] * self.size
-
-
-@dataclasses.dataclass
-class Record:
-    name: str
-    score: float
-    stamp: int
-
-
-class Records(Plain):
-    def make(self, stamp: int) -> list[Record]:
-        return [Record("step", 0.5, stamp) for _ in range(self.size)]
-
-    def read(self, message: list[Record]) -> int:
-        return message[-1].stamp
-
-
-class Bytes(Plain):
-    def make(self, stamp: int) -> bytes:
-        return stamp.to_bytes(8) * (self.size // 8)
-
-    def read(self, message: bytes) -> int:
-        return int.from_bytes(message[-8:])
-
-
-KINDS = {
-    "dense": Dense,
-    "images": Images,
-    "dict": small_tensors,
-    "state": transformer_state,
-    "coo": Coo,
-    "csr": Csr,
-    "empty": Plain,
-    "tuple": SmallTuple,
-    "ints": Ints,
-    "records": Records,
-    "bytes": Bytes,
-}
-
-
-def payload_of(message: Message) -> Payload:
-    return KINDS[message.kind](message.size)
+        return message[-1].fields["step"]
