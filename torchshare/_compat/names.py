@@ -76,6 +76,7 @@ NEEDS: dict[str, list[Name | Field]] = {
         *_COO_PARTS,
         *_HOOK_TABLES,
         *_of_tensor("_base", "_cdata"),
+        Name("torch", "UntypedStorage._cdata"),
         Name("torch._C", "DispatchKey"),
         Name("torch._C", "_dispatch_keys"),
         Name("torch.autograd.forward_ad", "_current_level"),
@@ -110,6 +111,8 @@ NEEDS: dict[str, list[Name | Field]] = {
         Name(_CONNECTION, "Connection._check_writable", 1),
         Name(_CONNECTION, "Connection._send_bytes"),
         Name(_CONNECTION, "Connection._recv_bytes"),
+        Name(_CONNECTION, "Connection._send"),
+        Name(_CONNECTION, "Connection._recv"),
         Name(_CONNECTION, "_ForkingPickler"),
     ],
     "queues": [
