@@ -54,7 +54,7 @@ lint: .venv/.built .venv/.test
 	$(BIN)/mypy
 
 bench: .venv/.built .venv/.test
-	$(BIN)/python -m benchmarks.transport $(ARGS)
+	$(BIN)/python -m benchmarks $(ARGS)
 
 soak: .venv/.built .venv/.test
 	$(BIN)/python -m benchmarks.soak $(ARGS)
