@@ -42,6 +42,7 @@ class Case(NamedTuple):
     title: str
     trials: Mapping[str, Trial]
     ratios: Sequence[Ratio] = ()
+    once: bool = False  # whether it runs in the first round only
 
 
 class WrongResult(Exception):

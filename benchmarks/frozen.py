@@ -1,9 +1,11 @@
 """The suite `data`: what `freeze` and sharing by name cost and save.
 
 A frozen list is measured beside a plain list and a packed one. The packed list keeps the items' pickles in
-one NumPy array, as mmengine and detectron2 do. All three run after `import torchshare`.
+one NumPy array, as mmengine and detectron2 do. Their loaders all run after `import torchshare`.
 """
 
+import ctypes
+import gc
 import multiprocessing
 import multiprocessing.forkserver
 import pickle
@@ -40,6 +42,7 @@ class Packed:
         pickles = [pickle.dumps(item, 5) for item in items]
         self.ends = numpy.cumsum([len(data) for data in pickles])
         self.data = numpy.frombuffer(b"".join(pickles), numpy.uint8)
+        self.nbytes = self.ends.nbytes + self.data.nbytes
 
     def __len__(self) -> int:
         return len(self.ends)
@@ -49,25 +52,27 @@ class Packed:
         return pickle.loads(memoryview(self.data[first : self.ends[index].item()]))
 
 
-def _make(kind: str, count: int) -> Any:
-    return {"list": list, "packed": Packed, "frozen": import_torchshare().freeze}[kind](records(count))
+def _plain_list(count: int) -> tuple[list[Any], int]:
+    """The list and its size in memory."""
+    before = proc_bytes("self/status", "VmRSS")
+    gc.disable()  # Collections would take most of the time.
+    items = list(records(count))
+    gc.freeze()
+    gc.enable()
+    return items, proc_bytes("self/status", "VmRSS") - before
 
 
-def _build(kind: str, count: int) -> tuple[Any, Figures]:
-    """The data, with its size, its peak of memory and the CPU time for each item. Shared pages count too."""
-    _make(kind, 10)  # This loads the code.
+def _freeze(count: int) -> tuple[Any, Figures]:
+    """Freezes an iterator. The peak of memory counts shared pages and private ones."""
+    torchshare = import_torchshare()
+    torchshare.freeze(records(10))  # This loads the code.
     before, began = proc_bytes("self/status", "VmRSS"), time.process_time()
-    data = _make(kind, count)
-    figures = {
-        "build_seconds": (time.process_time() - began) / count,
+    data = torchshare.freeze(records(count))
+    return data, {
+        "freeze_seconds": (time.process_time() - began) / count,
         "peak_bytes": proc_bytes("self/status", "VmHWM") - before,
-        "size_bytes": proc_bytes("self/status", "VmRSS") - before,
+        "size_bytes": torchshare.stats().used_bytes,
     }
-    if kind == "frozen":
-        figures["size_bytes"] = import_torchshare().stats().used_bytes
-    elif kind == "packed":
-        figures["size_bytes"] = data.data.nbytes + data.ends.nbytes
-    return data, figures
 
 
 def _private_bytes(process: int | str | None) -> int:
@@ -119,18 +124,24 @@ def _first_batch_times(data: Any, few: Any, seconds: float) -> Figures:
     return {"start_seconds": of_all, "few_start_seconds": of_few}
 
 
-def data_set(kind: str, count: int, seconds: float) -> Figures:
+def under_a_loader(data: Any, few: Any, size: float, seconds: float) -> Figures:
+    """`few` is a data set of the same kind as `data`, with 100 items."""
     import_torchshare()
-    # The fork server imports torch while the data is built. A worker that did so would hide all the rest.
+    # The fork server imports torch during the epoch. If each worker did so, that would hide all the rest.
     multiprocessing.set_forkserver_preload(["torchshare", __name__])
     multiprocessing.forkserver.ensure_running()
-    data, figures = _build(kind, count)
     return {
         "growth_bytes": _growth_in_an_epoch(data),
+        "size_bytes": size,
+        **_first_batch_times(data, few, seconds),
         "read_seconds": _read_time(data, seconds),
-        **figures,
-        **_first_batch_times(data, _make(kind, 100), seconds),
     }
+
+
+def frozen_list(count: int, plain_size: int, seconds: float) -> Figures:
+    data, figures = _freeze(count)
+    few = import_torchshare().freeze(records(100))
+    return under_a_loader(data, few, figures["size_bytes"], seconds) | figures | {"plain_bytes": plain_size}
 
 
 def servers(name: str | None, mib: int) -> Figures:
@@ -157,8 +168,18 @@ def servers(name: str | None, mib: int) -> Figures:
 
 def cases(settings: Settings) -> list[Case]:
     count, mib = (2000, 8) if settings.quick else (2_000_000, 200)
-    lists = {kind: partial(data_set, kind, count, settings.seconds) for kind in ("list", "packed", "frozen")}
-    lists["a tenth"] = lambda: _build("frozen", count // 10)[1]
+    seconds, (plain, plain_size) = settings.seconds, _plain_list(count)
+    packed = Packed(plain)
+    ctypes.CDLL(None).malloc_trim(0)  # Freed memory that is still resident would hide part of a trial's peak.
+    unfrozen = {
+        "list": partial(under_a_loader, plain, plain[:100], plain_size, seconds),
+        "packed": partial(under_a_loader, packed, Packed(plain[:100]), packed.nbytes, seconds),
+    }
+    lists = {
+        "frozen": partial(frozen_list, count, plain_size, seconds),
+        "a tenth": lambda: _freeze(count // 10)[1],
+        "packed": lambda: {"read_seconds": _read_time(packed, seconds)},
+    }
     models = {
         "each loads it": partial(servers, None, mib),
         "by name": lambda: servers(uuid.uuid4().hex, mib),
@@ -171,12 +192,16 @@ def cases(settings: Settings) -> list[Case]:
         return Ratio(title, [peer], peer, "total_bytes", "model_bytes", at_most=at_most)
 
     return [
+        # These take half a minute, and no ratio rests on them.
+        Case("unfrozen", f"{count:,} dicts", unfrozen, once=True),
         Case(
-            "records",
+            "frozen",
             f"{count:,} frozen dicts",
             lists,
             [
-                frozen("a worker's growth, over the list's size", "growth_bytes", "list", "size_bytes", 0.02),
+                frozen(
+                    "a worker's growth, over the list's size", "growth_bytes", "frozen", "plain_bytes", 0.02
+                ),
                 frozen(
                     "first batch, over that of 100 items", "start_seconds", "frozen", "few_start_seconds", 1.2
                 ),
@@ -184,7 +209,9 @@ def cases(settings: Settings) -> list[Case]:
                 frozen(
                     "peak while freezing, over the frozen size", "peak_bytes", "frozen", "size_bytes", 1.3
                 ),
-                frozen("freezing an item, over that in a tenth as many", "build_seconds", "a tenth", "", 1.2),
+                frozen(
+                    "freezing an item, over that in a tenth as many", "freeze_seconds", "a tenth", "", 1.2
+                ),
             ],
         ),
         Case(

@@ -130,7 +130,9 @@ def _run_here(suite: str, only: Collection[str], settings: Settings, rounds: int
     gc.freeze()  # Otherwise a trial's first full collection would copy the pages of all imported modules.
     # A round goes through all cases before the next begins, so that a case's range covers slow drifts too.
     for number in range(rounds):
-        for record in filter(lambda record: record.peers, records):
+        for record in records:
+            if not record.peers or (record.case.once and number):
+                continue
             start = time.monotonic()
             record.run_round(number)
             where = f"{suite}/{record.case.name}, round {number + 1} ({time.monotonic() - start:.1f} s)"

@@ -97,11 +97,15 @@ def data(results: Results) -> list[str]:
         "First batch": "start_seconds",
         "Reading an item": "read_seconds",
     }
-    kinds = {"Plain list": "list", "Packed list": "packed", "`freeze`": "frozen"}
+    kinds = [
+        ("Plain list", "unfrozen", "list"),
+        ("Packed list", "unfrozen", "packed"),
+        ("`freeze`", "frozen", "frozen"),
+    ]
     lines = (
         [title, *(figure_range(row, kind, figure) for figure in figures.values())]
-        for row in results.select("data", "records")
-        for title, kind in kinds.items()
+        for title, case, kind in kinds
+        for row in results.select("data", case)
     )
     return [table(["Data set", *figures], lines), by_ratio(results.select("data"))]
 
