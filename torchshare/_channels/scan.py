@@ -1,4 +1,4 @@
-"""The look that a queue or a pool takes at a message before another thread pickles it.
+"""Finds the tensors in a message that a queue or a pool will pickle on another thread.
 
 The sending thread moves the storages now, so that no other thread swaps memory under an operation that
 it starts next. The scan is bounded and runs no user code. It opens lists, tuples and dicts, and the
@@ -26,7 +26,7 @@ from ..errors import TorchShareError
 
 SKIP, REPORT, OPEN_ITEMS, OPEN_ATTRIBUTES = range(4)
 PLAIN = 4  # It is added to the action of a class whose pickling runs no code of the program.
-BUDGET = 1 << 17  # objects looked at
+BUDGET = 1 << 17  # The most objects that one scan looks at.
 
 # What is within lists, tuples and dicts alone, and what is behind attributes.
 Found = tuple[Sequence[Any], Sequence[Any]]
@@ -112,7 +112,9 @@ scan = scan_in_python if native is None else native.scan
 
 
 def prepare(found: Found, carrier: Any, *, refuse: bool, waits: bool) -> Any:
-    """Move what a scan found, and return `carrier`, wrapped if it has to bring this thread's values.
+    """Moves the storages that a scan has found, and returns what to pickle in the place of `carrier`.
+
+    That is `carrier` itself, or a wrapper with this thread's values of any `threading.local` that was found.
 
     With `refuse`, a tensor in lists, tuples and dicts that cannot be sent raises. All other failures are
     left for the pickling to meet again. A message that `waits` behind others is moved only into the heap:

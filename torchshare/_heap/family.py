@@ -84,7 +84,7 @@ def join_parent() -> None:
 
 
 def leave_seat() -> None:
-    """The start-up arguments are loaded: what is left of their tickets may go."""
+    """Gives up the seat. The start-up arguments are loaded, so any of their tickets that is left can end."""
     global _seat
     if _seat is not None:
         os.close(_seat)

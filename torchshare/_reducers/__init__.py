@@ -1,4 +1,4 @@
-"""How each kind of object crosses: one file a kind, each `reduce_x` beside the `make_x` that undoes it."""
+"""How each kind of object crosses: a file for each kind, with `reduce_x` beside the `make_x` that undoes it."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,5 +6,5 @@ from typing import Any
 Reduced = tuple[Any, ...]
 Reducer = Callable[[Any], Any]
 
-# These hold no other object, and load anywhere.
+# An instance of one of these classes holds no other object, and can be loaded in any process.
 ATOMS = frozenset({bool, int, float, complex, str, bytes, type(None)})

@@ -17,19 +17,22 @@ REMEDY = "Delete it before sending, make it picklable, or wrap it in torchshare.
 
 class _WithLate(NamedTuple):
     now: dict[str, Any]
-    late: OrderedDict[str, Any]  # these follow in the trailer
+    late: OrderedDict[str, Any]  # These follow in the trailer.
 
 
 def state_of(tensor: Tensor, message: Message, *, essential: bool) -> Any:
-    """The state for `set_state`. Unless it is essential, an attribute that cannot go is left out."""
+    """Returns the state for `set_state`.
+
+    An attribute that cannot be pickled is left out with a warning, unless the state is `essential`.
+    """
     tensor._clear_non_serializable_cached_data()
     if essential or has_own_state(type(tensor)):
         return tensor.__getstate__()
-    if message.dry:  # nothing here can make the message fail
+    if message.dry:  # A rehearsal looks for failures, and an attribute that is left out is none.
         return None
     kept = [{n: v for n, v in group.items() if _can_go(tensor, n, v, message)} for group in _groups(tensor)]
     if type(tensor) in (Tensor, Parameter) and message.table is not None:
-        # Stock torch drops these, so one that the receiver cannot load must not cost it the message.
+        # Stock torch drops these attributes. So the message must still load if one of them cannot.
         late = OrderedDict((name, value) for name, value in kept[0].items() if not plain.is_plain(value))
         if late:
             hooks.note(late, f"a {type(tensor).__name__}", message, hooks.ATTRIBUTE)

@@ -4,7 +4,7 @@ Torch keeps hooks in OrderedDicts that their owners and handles refer to. In a m
 a slot for each hook, and the hooks follow in a trailer after the message's object. By then every object of
 the message is known, so a hook that closes over one of them gets the receiver's. Each hook is a pickle of
 its own within the trailer, so one that cannot be loaded takes neither the message nor other hooks with it.
-A hook that is sure to load needs none of that, and stays in its place, where a `__setstate__` can use it.
+A module's hook that is sure to load needs no trailer. It stays in its place, so a `__setstate__` can use it.
 """
 
 import contextlib
@@ -43,7 +43,7 @@ class Noted(NamedTuple):
 
     @property
     def required(self) -> bool:
-        """Whether a failure is an error."""
+        """Whether the message fails if this hook cannot go. Otherwise the hook is left out."""
         return self.kind == FACTORY
 
     def describe(self, key: Any, hook: Any) -> str:
@@ -56,15 +56,15 @@ class Slot:
     """Keeps a hook's place while its message loads, for a `__setstate__` that removes or copies hooks."""
 
     hook: Any
-    then: Callable[[Any], object] | None = None  # is given what arrives
-    name: tuple[str, str] | None = None  # of a function, which may be here before the trailer is
+    then: Callable[[Any], object] | None = None  # It is called with the hook once that has arrived.
+    name: tuple[str, str] | None = None  # A named function can be looked up before the trailer has arrived.
 
     def __init__(self, hook: Any) -> None:
         if type(hook) is types.FunctionType and plain.has_name(hook):
             self.name = hook.__module__, hook.__qualname__
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        if getattr(self, "hook", None) is not None:  # it was copied during the load, and now goes into a file
+        if getattr(self, "hook", None) is not None:  # A `__setstate__` has copied it, and now it is being saved.
             return operator.getitem, ([self.hook], 0)
         return super().__reduce_ex__(protocol)
 
@@ -100,7 +100,7 @@ class Hooks:
 
 
 def note(table: Any, owner: str, message: Message, kind: str) -> None:
-    """Have the hooks in `table` follow in the trailer, if the pickler meets it."""
+    """Notes that `table` holds hooks. If the pickler comes to it, they are put off until the trailer."""
     if message.table is None or type(table) is not OrderedDict:
         return
     if message.hooks is None:
@@ -182,7 +182,7 @@ def of_tensor(tensor: Tensor, message: Message) -> dict[str, Any] | None:
 
 
 def added_to(reduced: Any, tensor: Tensor, message: Message) -> Any:
-    """What a subclass has reduced itself to, with the hooks that it knows nothing of."""
+    """Adds the tensor's hooks to `reduced`, the result of a subclass's own `__reduce_ex__`."""
     with DisableTorchFunctionSubclass():
         tables = of_tensor(tensor, message)
     return with_tables(reduced, tables, _set_on_subclass)
@@ -194,7 +194,7 @@ def _set_on_subclass(tensor: Tensor, tables: dict[str, Any]) -> None:
 
 
 def with_tables(reduced: Any, tables: dict[str, Any] | None, fill: Callable[[Any, Any], None]) -> Any:
-    """Extend what an object has reduced itself to: after its own state, it gets `fill(obj, tables)`."""
+    """Extends an object's reduce value, so that loading calls `fill(obj, tables)` after setting its state."""
     if not tables or isinstance(reduced, str):
         return reduced
     make, arguments, state, items, entries, setter = (*reduced, None, None, None, None)[:6]
@@ -215,7 +215,7 @@ def set_on_tensor(tensor: Tensor, tables: dict[str, Any] | None) -> None:
 
 
 def warn_if_arrived(table: Any, hook: Any) -> None:
-    """Stock torch drops hooks, so programs register them again in the worker. Now that runs them twice."""
+    """Warns if `hook` has arrived already. Stock torch drops hooks, so workers often register them again."""
     if any(key in table and _same(table[key], hook) for key in getattr(table, ARRIVED, ())):
         warnings.warn(
             f"The hook {name_of(hook)} arrived with this tensor, and will now run twice. Remove this second "
@@ -226,7 +226,7 @@ def warn_if_arrived(table: Any, hook: Any) -> None:
 
 
 def _same(first: Any, second: Any) -> bool:
-    # What went by value is another object here, with the same code.
+    # A function that went by value is a new object in the receiver, so compare its code.
     codes = [getattr([*_layers(hook)][-1], "__code__", None) or type(hook) for hook in (first, second)]
     return (
         codes[0] == codes[1] and name_of(first) == name_of(second) and _settings(first) == _settings(second)

@@ -1,4 +1,4 @@
-"""Live objects that arrive as their local twins: the standard streams, and thread-local data."""
+"""Objects that belong to a process or a thread: the standard streams, and thread-local data."""
 
 import copyreg
 import gc
@@ -13,14 +13,14 @@ from .. import _message
 from .._compat import probes
 from . import Reduced
 
-# The threads that pickle, and unpickle, on behalf of others, by their function or class.
+# The names of the functions and classes of threads that pickle, or load, on behalf of another thread.
 _WRITERS = ("_feed", "_handle_tasks")
 _READERS = ("_handle_results", "handle_request", "_ExecutorManagerThread", "_pin_memory_loop")
 _SEED = "_torchshare_seed"
 
 
 def reduce_stream(stream: Any) -> Any:
-    if not isinstance(stream, io.StringIO):  # pickle can copy that, and so programs may rely on it
+    if not isinstance(stream, io.StringIO):  # Stock pickle copies that, and programs may rely on it.
         for name in ("stdout", "stderr"):
             if stream is getattr(sys, name) or stream is getattr(sys, f"__{name}__"):
                 return make_stream, (name,)
@@ -58,7 +58,7 @@ def reduces_itself(cls: Any) -> bool:
 
 
 def _arguments_of(local: threading.local) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """What the `__init__` of a subclass is given in each new thread. Only the garbage collector is told."""
+    """The arguments that a subclass's `__init__` gets in each new thread. Only the collector can see them."""
     held = gc.get_referents(local)
     for before, arguments, named in zip(held, held[1:], held[2:], strict=False):
         if before is type(local) and type(arguments) is tuple:
@@ -78,7 +78,7 @@ def make_thread_local(cls: Any, arguments: tuple[Any, ...], named: dict[str, Any
 
 
 def _seeding(base: Any) -> type:
-    """A subclass that starts every thread with the values that arrived, since any may be the receiver."""
+    """A subclass that gives every thread the values that arrived, since any thread may be the receiver."""
     seed: dict[str, Any] = {}
 
     def __init__(self: Any, *arguments: Any, **named: Any) -> None:

@@ -19,8 +19,8 @@ T = TypeVar("T")
 
 _lock = forks.lock()
 _known: weakref.WeakValueDictionary[bytes, Local[Any]] = weakref.WeakValueDictionary()
-# A Local that was built after it arrived stays, so that the next message with it finds its value. So do
-# a parent's values: dropping one would flush or close what the parent still uses.
+# This keeps a Local that has arrived and was then built, so that the next message with it finds its value.
+# In a forked child it also keeps the parent's values: dropping one would flush or close the parent's file.
 _kept: list[object] = []
 
 

@@ -23,7 +23,7 @@ _HOOK_OPTIONS = (
     "_forward_hooks_always_called",
     "_is_full_backward_hook",
 )
-_SCRIPT_MODULE = plain.lookup("torch.jit._script", "ScriptModule") or ()  # torch is retiring it
+_SCRIPT_MODULE = plain.lookup("torch.jit._script", "ScriptModule") or ()  # A later torch may lack it.
 _QUANTIZED_CONV = "torch.ao.nn.quantized.modules.conv"
 
 
@@ -88,7 +88,7 @@ def _reduce_parametrized(module: Module) -> Reduced:
     (original,) = type(module).__bases__
     names = [name for name, value in vars(type(module)).items() if isinstance(value, property)]
     state: Any = original.__getstate__(module)  # type: ignore[call-arg]
-    if isinstance(module, RNNBase):  # it caches its weights, and renews the cache in each forward
+    if isinstance(module, RNNBase):  # It caches its weights, and renews the cache in each forward.
         cached = zip(module._flat_weights_names, state["_flat_weights"], strict=True)
         state["_flat_weights"] = [weight.detach() if name in names else weight for name, weight in cached]
     return make_parametrized, (original, names), state
@@ -107,7 +107,7 @@ def make_bare(cls: type[Module]) -> Module:
 
 
 def _reduce_quantized_conv(module: Module) -> Reduced:
-    """Its own state lacks all that makes it a Module, so that it could not even be called."""
+    """Its `__getstate__` leaves out the attributes of Module, without which it cannot be called."""
     rest = {name: value for name, value in vars(module).items() if name != "_packed_params"}
     return make_bare, (type(module),), (rest, module.__getstate__()), None, None, fill_quantized_conv
 
@@ -118,7 +118,7 @@ def fill_quantized_conv(module: Module, state: tuple[dict[str, Any], Any]) -> No
 
 
 def _with_hooks(reduced: Any, module: Module, tables: dict[str, Any]) -> Any:
-    """A module that reduces itself, as those of torch.fx and torch.compile do, may be built anew without."""
+    """Adds the hooks of a module with its own `__reduce__`, as torch.fx has, which may leave them out."""
     if tables:
         tables |= {name: vars(module).get(name) for name in _HOOK_OPTIONS}
     return hooks.with_tables(reduced, tables, fill_hooks)
@@ -126,6 +126,6 @@ def _with_hooks(reduced: Any, module: Module, tables: dict[str, Any]) -> Any:
 
 def fill_hooks(module: Module, tables: dict[str, Any]) -> None:
     for name, table in tables.items():
-        own = vars(module).get(name)  # its constructor may have registered some
+        own = vars(module).get(name)  # Its constructor may have registered hooks already.
         if not own or (isinstance(table, dict) and len(table) > len(own)):
             vars(module)[name] = table

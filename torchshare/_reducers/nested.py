@@ -13,7 +13,7 @@ from .dense import View, describe, make_dense
 def reduce_nested(tensor: Tensor, message: Message) -> Reduced:
     if not probes.works("nested tensors"):
         return reductions.reduce_tensor(tensor)
-    if tensor.dim() == 1 and tensor.size(0) == 0:  # it has no table of sizes
+    if tensor.dim() == 1 and tensor.size(0) == 0:  # An empty one has no table of sizes.
         return make_empty_nested, (tensor.dtype, tensor.device)
     tensor = tensor.detach()
     # The offsets count from the start of the storage, also for a view, so all of it is the buffer.
@@ -23,7 +23,7 @@ def reduce_nested(tensor: Tensor, message: Message) -> Reduced:
         tensor._nested_tensor_strides(),
         tensor._nested_tensor_storage_offsets(),
     )
-    # Torch takes these for constants, so they go as copies.
+    # Torch never changes these three tables, so they go as copies.
     return make_nested, (describe(whole, message), *((part.tolist(), tuple(part.shape)) for part in parts))
 
 

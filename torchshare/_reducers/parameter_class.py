@@ -1,4 +1,4 @@
-"""A subclass of Parameter that the receiver cannot find. Stock torch sends a Parameter, so this does too."""
+"""A subclass of Parameter that the receiver cannot import arrives as Parameter, as it does on stock torch."""
 
 import importlib
 from typing import Any
@@ -12,7 +12,7 @@ from . import Reduced, attributes, plain
 
 
 def reference_to(cls: type[Tensor], message: Message) -> Any:
-    """What arrives as `cls`, or with a warning as Parameter."""
+    """Returns what to pickle for `cls`. It loads as that class, or else as Parameter, with a warning."""
     if cls is Parameter or Parameter not in cls.__mro__ or attributes.has_own_state(cls):
         return cls
     if (

@@ -1,4 +1,7 @@
-"""What any receiver can load, and is sure to pickle: it may stand inside a message, not in its trailer."""
+"""Tells which values are sure to pickle, and to load in any receiver.
+
+Such a hook or attribute can stay in its place in the message. Any other has to go in the trailer.
+"""
 
 import functools
 import sys
@@ -30,7 +33,7 @@ def is_plain(value: Any, modules: Container[int] = (), depth: int = _DEPTH) -> b
 
 
 def _parts(value: Any) -> list[Any] | None:
-    """What else has to be plain, or None if `value` cannot be."""
+    """Returns the parts of `value`, which is plain if all of them are. Returns None if it cannot be plain."""
     cls = type(value)
     if cls in (tuple, list):
         return [*value]
@@ -49,7 +52,7 @@ def _parts(value: Any) -> list[Any] | None:
         )
     if cls is types.FunctionType:
         return [] if _is_torchs(value, "torch.") else None
-    # The hooks of weight_norm, spectral_norm and prune.
+    # The hooks of weight_norm, spectral_norm and prune are objects of classes in torch.nn.utils.
     return [vars(value)] if _is_torchs(cls, "torch.nn.utils.") and hasattr(value, "__dict__") else None
 
 
@@ -63,7 +66,7 @@ def has_name(definition: Any) -> bool:
 
 
 def lookup(module: str, qualname: str) -> Any:
-    """What has that name in a module that is imported, or None."""
+    """Returns the object of that name, or None if there is none or its module is not imported."""
     found: Any = sys.modules.get(module)
     for name in qualname.split("."):
         found = getattr(found, name, None)

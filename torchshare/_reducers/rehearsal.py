@@ -1,4 +1,7 @@
-"""Dry runs. A pickler cannot roll back, so whatever may be left out of a message is tried first."""
+"""Trial runs of pickling, which change nothing.
+
+A pickler cannot take back what it has written. So anything that may have to be left out is tried first.
+"""
 
 import pickle
 from typing import Any
@@ -16,7 +19,8 @@ class Sink:
 
 def failure_of(obj: object, message: Message) -> Exception | None:
     """What pickling `obj` into `message` would raise. Nothing is moved, pinned or duplicated."""
-    # Its memo makes many attributes that refer to one model cost as much as one. A failure spoils it.
+    # The pickler is kept, so a model that many attributes refer to is tried once. It is dropped after a
+    # failure, since it then remembers objects that it has not finished.
     rehearsal, message.rehearsal = message.rehearsal, None
     if rehearsal is None:
         pickler, dry = pickle.Pickler(Sink()), message.part(dry=True)

@@ -1,7 +1,7 @@
 """Loading a series of pickles with one memo, of which some may fail.
 
 The pickles share objects, so a failed one has to be read to its end: later ones refer to what it defines.
-An object that cannot be built is spoiled, and so is everything that holds it. All the rest is sound.
+An object that cannot be built is marked as spoiled, and so is everything that holds it. The rest can be used.
 """
 
 import io

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 _torch_reduce = reductions.reduce_storage
 _torch_share = UntypedStorage.share_memory_
 
-# Set while torchshare is uninstalled: called when a block arrives, which torch must not copy out again.
+# uninstall() leaves a function here. It is called when a block arrives, and keeps torch from copying that.
 on_block: list[Callable[[], None]] = []
 
 

@@ -1,8 +1,9 @@
 """The dispatch table of one pickler, filled as the types come up.
 
-A pickler looks a type up exactly, so subclasses of Tensor or Module would pass it by. `__missing__`
-settles each type once a message, which is cheaper than a `reducer_override` for each object, and than
-the copy of all registered reducers that ForkingPickler makes for each message.
+A pickler looks up an object's exact class, so a fixed table would miss subclasses of Tensor or Module. This
+table finds the reducer for a class when the pickler first asks for it. That is cheaper than calling
+`reducer_override` for each object, and than copying all registered reducers for each message, as
+ForkingPickler does.
 """
 
 import copyreg
@@ -21,7 +22,7 @@ _DEFAULTS = [methodcaller("__reduce_ex__", protocol) for protocol in range(pickl
 
 class Table(dict[type, Reducer]):
     protocol = pickle.DEFAULT_PROTOCOL
-    by_value = False  # its pickler sends classes and functions that have no name
+    by_value = False  # Whether its pickler can send classes and functions that have no importable name.
 
     def find(self, cls: type) -> Reducer:
         reducer = registered.get(cls) or copyreg.dispatch_table.get(cls) or kinds.inherited(cls)

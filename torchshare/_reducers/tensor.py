@@ -60,7 +60,7 @@ def _reduce_whole(tensor: Tensor, message: Message, requires_grad: bool) -> Redu
 
 
 def _gradient_dtype(tensor: Tensor) -> tuple[torch.dtype | None, ...]:
-    """Empty unless it was set. None allows any."""
+    """Returns `(grad_dtype,)` if the user has set one, and `()` otherwise. None allows any dtype."""
     chosen = getattr(tensor, "grad_dtype", tensor.dtype) if tensor.is_leaf else tensor.dtype
     return () if chosen is tensor.dtype else (chosen,)
 
@@ -96,7 +96,7 @@ def _refuse_by_name(tensor: Tensor) -> None:
 def make_tensor(
     make: Any, arguments: Any, cls: type[Tensor], requires_grad: bool, conj: bool, neg: bool, grad_dtype: Any
 ) -> Tensor:
-    # A tensor made in inference mode could never be trained.
+    # A tensor that is made in inference mode can never be trained, so leave that mode if it is to be.
     with (
         torch.inference_mode(torch.is_inference_mode_enabled() and not requires_grad),
         DisableTorchFunctionSubclass(),
@@ -128,7 +128,10 @@ def watch_if_trained(tensor: Tensor) -> None:
 
 
 def share_ahead(tensor: Tensor, refuse: bool, move: bool) -> None:
-    """With `move`, move now what pickling the tensor would. With `refuse`, a non-leaf tensor raises."""
+    """Does ahead of the pickling what that would do to the tensor.
+
+    With `move`, its storages are moved to shared memory. With `refuse`, a non-leaf tensor raises.
+    """
     with DisableTorchFunctionSubclass():
         if refuse:
             refuse_non_leaf(tensor)

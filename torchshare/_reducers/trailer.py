@@ -23,9 +23,10 @@ def _trailer(message: Message, known: dict[int, Any]) -> "Trailer":
     message.table[OrderedDict] = reduce_table
     pieces, trial = [], None
     try:
-        for noted, key, hook, slot in message.hooks.pending:  # grows if a hook holds a tensor with hooks
+        for noted, key, hook, slot in message.hooks.pending:  # It grows if a hook holds a hooked tensor.
             what = noted.describe(key, hook)
-            # The trial's memo makes hooks that share an object cost one pickling of it. A failure spoils it.
+            # The trial remembers what it has pickled, so an object that many hooks share is tried once.
+            # After a failure its memory is incomplete, so a new trial begins.
             trial = trial or ValuePickler(Sink(), pickle.DEFAULT_PROTOCOL, known)
             with devices.trying_exports():
                 error = None if noted.required else trial.rehearse(hook)
@@ -42,9 +43,9 @@ def _trailer(message: Message, known: dict[int, Any]) -> "Trailer":
 
 
 class Trailer(NamedTuple):
-    data: bytes  # for each hook two pickles: its place, and itself
-    pieces: list[str | None]  # what each hook is, unless it is required
-    borrowed: list[Any]  # the message's objects that they refer to
+    data: bytes  # There are two pickles for each hook: where it belongs, and the hook itself.
+    pieces: list[str | None]  # A description of each hook for warnings, or None if it is required.
+    borrowed: list[Any]  # The objects of the message that the hooks refer to.
 
     def __reduce__(self) -> Reduced:
         return load_trailer, tuple(self)
