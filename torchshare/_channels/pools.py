@@ -14,7 +14,7 @@ Method = Callable[..., Any]
 
 
 def _ready(pool: object, function: Any, arguments: object) -> Any:
-    """Moves the task's storages, and returns its function, which may be wrapped to bring thread-local data."""
+    """Moves the task's storages. Returns its function, which may be wrapped to bring thread-local data."""
     found = scan((function, arguments), actions, BUDGET)
     if not any(found) or _runs_on_threads(pool):
         return function

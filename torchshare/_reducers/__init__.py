@@ -1,4 +1,4 @@
-"""How each kind of object crosses: a file for each kind, with `reduce_x` beside the `make_x` that undoes it."""
+"""How each kind of object crosses: a file for each, with `reduce_x` beside the `make_x` that undoes it."""
 
 from collections.abc import Callable
 from typing import Any

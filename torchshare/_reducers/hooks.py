@@ -64,7 +64,7 @@ class Slot:
             self.name = hook.__module__, hook.__qualname__
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        if getattr(self, "hook", None) is not None:  # A `__setstate__` has copied it, and now it is being saved.
+        if getattr(self, "hook", None) is not None:  # A `__setstate__` copied it, and now it is saved.
             return operator.getitem, ([self.hook], 0)
         return super().__reduce_ex__(protocol)
 

@@ -34,7 +34,7 @@ def _identity(path: str) -> tuple[int, int]:
 
 
 def _path_of(storage: UntypedStorage) -> str:
-    """The file's path now. The name that torch remembers may be relative, or belong to another file by now."""
+    """The file's path now. The name that torch remembers may be relative, or be another file's by now."""
     start = f"{storage.data_ptr():08x}-"
     if os.path.exists("/proc/self/maps"):
         with open("/proc/self/maps", errors="surrogateescape") as maps:
