@@ -24,6 +24,7 @@ SUITES = {
     "programs": "programs",
     "messages": "transport.messages",
     "latency": "transport.latency",
+    "queue": "queue",
     "overheads": "transport.overheads",
     "data": "frozen",
     "hogwild": "training",
