@@ -108,4 +108,24 @@ TEST(segment_in_the_place_of_a_retired_one_is_mapped_anew) {
   CHECK(!heap->can_punch() || Checker(*heap).header().segment_count == 1);
 }
 
+TEST(a_small_operation_returns_only_a_few_mib_of_what_the_dead_held) {
+  const auto heap = Heap::create();
+  heap->set_limits(0, 0);
+  const Checker checker(*heap);
+  const auto leave_64_mib = [&] {
+    Child([&] { heap->allocate(64 * MiB); }).finishes();
+    while (checker.header().used_bytes != 0) {
+      checker.header().last_sweep = 0;
+      heap->release(heap->open_channel(0).record.index);
+    }
+    CHECK(checker.header().idle_bytes >= 56 * MiB);
+  };
+  leave_64_mib();
+  for (int count = 0; count < 16; ++count) heap->release(heap->open_channel(0).record.index);
+  CHECK(checker.header().idle_bytes == 0);
+  leave_64_mib();
+  heap->sweep(false);
+  CHECK(checker.header().idle_bytes == 0);
+}
+
 }  // namespace tests

@@ -85,7 +85,8 @@ class Heap {
   // Whether this process refuses a block for which the machine or its cgroup has no memory. By default it does.
   void set_memory_check(bool wanted) { checks_memory_ = wanted; }
   // Takes back what dead members held, and the tickets that nobody can read any more. Unless it is thorough, it
-  // leaves tickets that pin too little to be worth a search of /proc. Other operations call it now and then.
+  // leaves tickets that pin too little to be worth a search of /proc. Other operations do the same now and then,
+  // but each of them returns only a few MiB of that memory to the kernel.
   void sweep(bool thorough);
   // Whether a process of the heap's own family lives, other than this one.
   bool has_family() const;
@@ -138,6 +139,7 @@ class Heap {
   void merge_free_ranges();
   void pay(Debt debt) noexcept;
   void sweep_if_due();
+  void pay_overdue(uint64_t most);
   void take_back(bool thorough);
   bool drop_orphans(bool thorough);
   ChannelName stand_in_for(const ChannelName& name);

@@ -31,7 +31,7 @@
 namespace torchshare::heap {
 
 // Changes with anything in this file, or with the encoding of a ticket.
-constexpr uint8_t kVersion = 4;
+constexpr uint8_t kVersion = 5;
 constexpr uint64_t kMagic = 0x6572'6168'7368'6374;
 
 constexpr uint32_t kMaxMembers = 2048;
@@ -205,6 +205,7 @@ struct Header {
   Cell<uint64_t> retirements;    // changes when a segment is retired, so that members unmap it
   Cell<uint64_t> max_bytes, max_idle_bytes;
   Cell<uint64_t> last_sweep;  // by milliseconds_now(), as are all times here
+  Cell<bool> overdue;         // only a hint: what the dead held has left more idle than the limits allow
   uint64_t proc_device;       // the /proc of the process that made the heap
 
   // Nearly every operation writes these fields, so they come with the lock, in one cache line.

@@ -123,10 +123,12 @@ bool Heap::has_family() const {
 
 bool Heap::reap_if_dead(uint32_t member) {
   if (member == me_ || !is_dead(member)) return false;
-  for (const List& staged = header_.members[member].staged; staged.first != kNone;) drop_ticket(staged.first);
-  table_.for_each_hold(member, [&](Index index) { remove_holder(member, index); });
+  space_.on_behalf_of_others([&] {
+    for (const List& staged = header_.members[member].staged; staged.first != kNone;) drop_ticket(staged.first);
+    table_.for_each_hold(member, [&](Index index) { remove_holder(member, index); });
+    space_.owe(header_.idle_bytes);  // it may have died in debt
+  });
   header_.members[member].state = State::Free;  // COMMIT
-  space_.owe(header_.idle_bytes);               // it may have died in debt
   return true;
 }
 

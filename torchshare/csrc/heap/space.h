@@ -50,6 +50,14 @@ class Space {
   // These add to the debt of the operation in progress.
   void owe(uint64_t bytes);
   void owe_all_idle();
+  // Runs `take_back`, which frees what others have left. That is not this operation's debt, so it becomes overdue.
+  template <class TakeBack>
+  void on_behalf_of_others(TakeBack take_back) {
+    const uint64_t own = debt_.above_limit;
+    take_back();
+    if (std::exchange(debt_.above_limit, own) != own) header_.overdue = true;
+  }
+  void note_overdue() { header_.overdue = header_.idle_bytes > idle_limit(); }
   // Owes the warm ranges of large segments without a block, which are then retired. False if there are none.
   bool owe_empty_segments();
   // Moves that debt into `debt`, and marks the next few MiB of it as cooling. No range means that it is paid.

@@ -17,18 +17,33 @@ constexpr uint64_t kWorthALook = 4 << 20, kWorthALookAtOnce = 64 << 20;
 constexpr uint64_t kRestPerLook = 50;
 constexpr uint64_t kTimeBetweenLooksAtOneEnd = 1000;
 constexpr uint64_t kLeastTicketBytes = 4 << 10;
+constexpr uint64_t kOverduePerOperation = 4 << 20;
 
 }  // namespace
 
 void Heap::sweep_if_due() {
-  const uint64_t last = header_.last_sweep;
-  if (milliseconds_now() - last >= kTimePerSweep + header_.member_end * kTimePerSweepPerMember) sweep(false);
+  const uint64_t last = header_.last_sweep, now = milliseconds_now();
+  if (now - last >= kTimePerSweep + header_.member_end * kTimePerSweepPerMember) {
+    header_.last_sweep = now;
+    take_back(false);
+    clear_shelf(false);
+  }
+  pay_overdue(kOverduePerOperation);
 }
 
 void Heap::sweep(bool thorough) {
   header_.last_sweep = milliseconds_now();
   take_back(thorough);
   clear_shelf(thorough);
+  pay_overdue(UINT64_MAX);
+}
+
+// The memory is punched out as the lock is let go. The call after the last payment clears the mark.
+void Heap::pay_overdue(uint64_t most) {
+  if (!header_.overdue) return;
+  Lock lock(*this);
+  space_.note_overdue();
+  space_.owe(std::min<uint64_t>(most, header_.idle_bytes));
 }
 
 void Heap::take_back(bool thorough) {
@@ -90,7 +105,7 @@ bool Heap::drop_orphans(bool thorough) {
   std::set<uint64_t> inodes;
   {
     Lock lock(*this);
-    drop_unreachable_queues();
+    space_.on_behalf_of_others([&] { drop_unreachable_queues(); });
     orphans = orphans_worth_a_look(thorough);
     for (const Reference& orphan : orphans) inodes.insert(table_[orphan.index].inode());
   }
@@ -110,7 +125,7 @@ bool Heap::drop_orphans(bool thorough) {
     if (still_open.count(table_[orphan.index].inode())) {
       table_[orphan.index].last_look() = now;
     } else {
-      drop_unread(orphan);
+      space_.on_behalf_of_others([&] { drop_unread(orphan); });
       dropped = true;
     }
   }
