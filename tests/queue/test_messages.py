@@ -104,7 +104,7 @@ def answer(reply_to):
 
 
 def test_it_crosses_every_kind_of_channel(peer):
-    q, standard = torchshare.Queue(), FORK.Queue()
+    q, standard = torchshare.Queue["torch.Tensor"](), FORK.Queue()
     peer.call(answer, q)
     standard.put(q)
     answer(standard.get(timeout=TIMEOUT))

@@ -1,13 +1,13 @@
 """torchshare.Queue. csrc/queue/queue.h states the rules that make it safe against a kill.
 
-`put` encodes in the caller, on the one send path, and a single native call then commits the bytes together
-with their tickets. `get` is a single native call too, which takes a message and loads it.
+`put` first waits for room, so that it copies nothing for a full queue. It encodes in the caller, on the one
+send path, and a single native call then commits the bytes together with their tickets. `get` is a single
+native call too, which takes a message and loads it.
 """
 
 from __future__ import annotations
 
 import operator
-import time
 from collections.abc import Iterable, Sequence
 from multiprocessing.context import get_spawning_popen
 from multiprocessing.reduction import ForkingPickler
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 _T = TypeVar("_T")
 
 _LARGEST = 2**31 - 1  # It is more messages than a heap can have.
-_OWN_ATTRIBUTES = "_transport", "_route", "_maxsize", "_closed"
+_OWN_ATTRIBUTES = "_transport", "_route", "_maxsize", "_closed", "__orig_class__"
 
 
 class Transport(Protocol):
@@ -39,7 +39,9 @@ class Transport(Protocol):
     A time-out of None waits for ever. When it runs out, a method raises `queue.Full` or `queue.Empty`.
     """
 
-    def wait_for_room(self, count: int, timeout: float | None, /) -> None: ...
+    def wait_for_room(self, count: int, timeout: float | None, /) -> float | None:
+        """Returns what is left of the time-out. It reserves nothing, so the put may have to wait again."""
+
     def put(self, message: Message, timeout: float | None, /) -> None: ...
     def put_many(self, messages: Sequence[Message], timeout: float | None, /) -> None: ...
     def get(self, timeout: float | None, /) -> Any: ...
@@ -87,8 +89,7 @@ class Queue(Generic[_T]):
 
     def put(self, obj: _T, block: bool = True, timeout: float | None = None) -> None:
         """Add an item. If there is no room, wait for some, or raise `queue.Full`."""
-        if timeout is not None or not block or self._closed:
-            timeout = self._wait_for_room(1, timeout if block else 0)
+        timeout = self._transport.wait_for_room(1, timeout if block else 0)
         message = encode(obj, self._route)
         try:
             self._transport.put(message, timeout)
@@ -104,7 +105,7 @@ class Queue(Generic[_T]):
                 f"{len(items)} items can never be in a queue of maxsize {self._maxsize} at once. Put fewer "
                 "at a time, or make the queue larger."
             )
-        timeout = self._wait_for_room(len(items), timeout if block else 0)
+        timeout = self._transport.wait_for_room(len(items), timeout if block else 0)
         messages: list[Message] = []
         try:
             for item in items:
@@ -114,12 +115,6 @@ class Queue(Generic[_T]):
             for message in messages:
                 message.cancel()
             raise
-
-    def _wait_for_room(self, count: int, timeout: float | None) -> float | None:
-        """Returns what is left of the time-out. A put that fails here has not moved or copied anything."""
-        start = time.monotonic()
-        self._transport.wait_for_room(count, timeout)
-        return None if timeout is None else timeout - (time.monotonic() - start)
 
     def get(self, block: bool = True, timeout: float | None = None) -> _T:
         """Remove and return the oldest item. If there is none, wait for one, or raise `queue.Empty`."""

@@ -41,13 +41,14 @@ class PipedTransport:
             )
         return vars(self) | {"_kept": {}}
 
-    def _wait(self, ready: Callable[[], bool], timeout: float | None, error: type[Exception]) -> None:
-        """The caller has the condition's lock."""
+    def _wait(self, ready: Callable[[], bool], timeout: float | None, error: type[Exception]) -> float:
+        """Returns what is left of the time-out. The caller has the condition's lock."""
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
         while self.hold() is None and not ready():
             if not (left := deadline - time.monotonic()) > 0:
                 raise error
             self._changed.wait(min(left, _LONGEST_SLEEP))
+        return deadline - time.monotonic()
 
     def _has_room(self, count: int) -> bool:
         return not self._maxsize or self._size.get_value() + count <= self._maxsize
@@ -55,9 +56,9 @@ class PipedTransport:
     def _kept_here(self) -> collections.deque[Any]:
         return self._kept.setdefault(os.getpid(), collections.deque())
 
-    def wait_for_room(self, count: int, timeout: float | None, /) -> None:
+    def wait_for_room(self, count: int, timeout: float | None, /) -> float:
         with self._changed:
-            self._wait(lambda: self._has_room(count), timeout, Full)
+            return self._wait(lambda: self._has_room(count), timeout, Full)
 
     def put(self, message: Message, timeout: float | None, /) -> None:
         self.put_many([message], timeout)

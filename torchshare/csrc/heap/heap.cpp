@@ -294,7 +294,7 @@ void Heap::release(Index index) noexcept try {
     }
     sweep_now = !block && table_[index].forwards();
     remove_holder(me_, index);
-    sweep_now |= record.kind == Kind::Queue && record.holders == 0;
+    sweep_now |= record.kind == Kind::Queue && record.holders == 0 && outlasts_its_pins(index);
     if (!block && orphaned(index)) {
       header_.orphaned_since_sweep += unread_bytes(index);
       sweep_now |= header_.orphaned_since_sweep >= kReleasePerProbe;

@@ -58,11 +58,13 @@ class Deadline {
     if (std::isfinite(end_)) end_ += now();
   }
 
+  double seconds_left() const { return std::isfinite(end_) ? end_ - now() : end_; }
+
   // Calls `attempt` until it succeeds, and `wait` in between. Raises `queue.<error>` when the time is up.
   template <class Attempt, class Wait>
   void retry(const QueueState& state, const char* error, Attempt attempt, Wait wait) const {
     while (!attempt()) {
-      const double left = std::min(end_ - now(), 1.0);
+      const double left = std::min(seconds_left(), 1.0);
       if (left <= 0) raise_standard(error);
       without_gil([&] { wait(uint64_t(std::ceil(left * 1e3))); });
       check(PyErr_CheckSignals());
@@ -143,8 +145,9 @@ PyObject* queue_wait_for_room(QueueObject* self, PyObject* const* arguments, Py_
     const Owned hold = hold_of(state);
     const size_t wanted = integer(arguments[0]);
     const auto wait = [&](uint64_t time) { state.queue.wait_for_room(wanted, time); };
-    Deadline(arguments[1]).retry(state, "Full", [&] { return state.queue.has_room(wanted); }, wait);
-    Py_RETURN_NONE;
+    const Deadline deadline(arguments[1]);
+    deadline.retry(state, "Full", [&] { return state.queue.has_room(wanted); }, wait);
+    return arguments[1] == Py_None ? Py_NewRef(Py_None) : PyFloat_FromDouble(deadline.seconds_left());
   });
 }
 
