@@ -241,7 +241,7 @@ TEST(queue_wakes_those_who_sleep) {
   std::vector<Child> servers;
   for (int count = 0; count < 4; ++count) servers.emplace_back(serve);
   for (uint64_t number = 0; number < 20'000; number += 4) {
-    usleep(50);  // Longer than a spin.
+    usleep(200);  // Longer than a spin.
     for (uint64_t at = 0; at < 4; ++at) requests.put_waiting({number + at});
     uint64_t sum = 0;
     for (uint64_t at = 0; at < 4; ++at) sum += answers.get();

@@ -12,8 +12,8 @@ namespace {
 constexpr uint32_t kSleepers = 1;
 constexpr uint32_t kWakeAll = 2;  // A sleeper needs room for several messages, and may not be able to use a wake-up.
 
-// About twice of what it costs to fall asleep and be woken.
-constexpr std::chrono::microseconds kLongestSpin(40);
+// It has to outlast the waking of a sleeping core, or two sides that have once slept never stop sleeping.
+constexpr std::chrono::microseconds kLongestSpin(150);
 constexpr uint32_t kMostSkippedSpins = 63;
 
 void ring(heap::Bell& bell) {
