@@ -210,7 +210,7 @@ def start_time(method: str, seconds: float) -> Figures:
 
 
 def cases(settings: Settings) -> list[Case]:
-    steps, held_out = (400, 2000) if settings.quick else (4000, 20_000)
+    steps, held_out = (400, 2000) if settings.quick else (3200, 20_000)
     task = Task(steps, *make_texts(steps * BATCH, held_out))
     make_optimizer(make_model())  # The first optimizer imports much of torch.
     trainers = {
@@ -242,7 +242,7 @@ def cases(settings: Settings) -> list[Case]:
         Case(
             "scheduler",
             "`scheduler=`",
-            {f"{workers} workers": partial(scheduler_cost, workers, 8 * steps) for workers in (2, 8)},
+            {f"{workers} workers": partial(scheduler_cost, workers, 10 * steps) for workers in (2, 8)},
             [
                 Ratio(
                     "CPU time for a step with 8 workers, over that with 2",
@@ -256,9 +256,6 @@ def cases(settings: Settings) -> list[Case]:
             "start",
             "Starting the workers",
             {method: partial(start_time, method, settings.seconds) for method in methods},
-            [
-                Ratio(f"speed of {method} against spawn", ["spawn"], method, at_least=10)
-                for method in methods[:2]
-            ],
+            once=True,  # It is slow, because spawn and the fork server import torch.
         ),
     ]

@@ -13,6 +13,7 @@ PEER_TITLES = {
     "stock": "Stock",
     "file_system": "Stock, `file_system`",
     "numpy": "As NumPy",
+    "faster-fifo": "faster-fifo",
     "buffers": "Shared buffers",
     "spdl": "SPDL",
     "tensordict": "TensorDict",
@@ -43,7 +44,8 @@ def ratio_text(spread: Spread | None) -> str:
 def by_case(rows: Sequence[Row], corner: str, ratios: Mapping[str, str] | None = None) -> str:
     """A line for each case, with each peer's median time. `ratios` maps more headings to ratios' titles."""
     found = dict.fromkeys(peer for row in rows for peer in row.peers)
-    peers, ratios = list(found), ratios or {}
+    peers = [peer for peer in PEER_TITLES | found if peer in found]
+    ratios = ratios or {}
     return table(
         [corner, *(PEER_TITLES.get(peer, peer) for peer in peers), *ratios],
         (

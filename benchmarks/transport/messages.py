@@ -35,14 +35,15 @@ def cases(settings: Settings) -> list[Case]:
         chosen = [*OURS, *(peer for peer in peers if peer in TORCH or peer in others)]
         return _case(name, title, chosen, lambda peer: traffic.stream(peer, payload, settings.seconds))
 
-    # SPDL puts only buffers of 4 KiB or more into its pool, and leaves smaller ones to torch.
-    small = (*TORCH, "numpy", "faster-fifo", "buffers", "tensordict")
+    # To save time, arrays through the standard queue are measured for one or five tensors only. SPDL puts
+    # only buffers of 4 KiB or more into its pool, and leaves smaller ones to torch.
+    small = (*TORCH, "faster-fifo", "buffers", "tensordict")
     large = (*small, "spdl")
     arrays = ("stock", "faster-fifo", "buffers", "spdl")
     return [
-        stream("dense-4k", "Tensor, 4 KiB", Dense(4 * KIB), *large),
-        stream("dense-1m", "Tensor, 1 MiB", Dense(MIB), *large),
-        stream("step", "Dict of 5 small tensors", TensorsInDict(STEP), *small),
+        stream("dense-4k", "Tensor, 4 KiB", Dense(4 * KIB), "numpy", *large),
+        stream("dense-1m", "Tensor, 1 MiB", Dense(MIB), "numpy", *large),
+        stream("step", "Dict of 5 small tensors", TensorsInDict(STEP), "numpy", *small),
         stream("dataclass", "Dataclass of 5 small tensors", TensorsInDataclass(STEP), *TORCH),
         stream("dict-100", "Dict of 100 small tensors", TensorsInDict([64] * 100), *small),
         stream("coo-1k", "COO, 1,000 entries", Coo(1000), *small),

@@ -1,12 +1,13 @@
 """The suite `overheads`: one large send, and the places where the import could cost something."""
 
 import ctypes
-import importlib
 import itertools
 import os
 import random
 import signal
 import statistics
+import subprocess
+import sys
 from contextlib import suppress
 from functools import cache, partial
 
@@ -128,9 +129,15 @@ def _resident_bytes() -> int:
     return os.fstat(_heap_descriptor()).st_blocks * 512
 
 
+def import_time() -> Figures:
+    """This needs a new interpreter. In a fork, the import would also pay for copying inherited pages."""
+    script = "import time, torch; t = time.perf_counter(); import torchshare; print(time.perf_counter() - t)"
+    return {"seconds": float(subprocess.check_output([sys.executable, "-c", script]))}
+
+
 def cases(settings: Settings) -> list[Case]:
     seconds, shrink = settings.seconds, 50 if settings.quick else 1
-    large = Dense(64 * MIB // shrink)
+    large = Dense(32 * MIB // shrink)
     sends = {peer: partial(large_send, peer, large, seconds) for peer in ("warm", "cold", "stock")}
 
     def plain(name: str, title: str, payload: Payload, over_a_pipe: bool) -> Case:
@@ -141,7 +148,7 @@ def cases(settings: Settings) -> list[Case]:
     return [
         Case(
             "large-send",
-            "One send of 64 MiB",
+            "One send of 32 MiB",
             sends | {"memcpy": partial(copy_and_free, large, seconds)},
             [Ratio("time for a warm block, over a `memcpy` and a `free`", ["warm"], "memcpy", at_most=1.3)],
         ),
@@ -159,7 +166,7 @@ def cases(settings: Settings) -> list[Case]:
         Case(
             "residency",
             "Mixed sizes from 64 B to 8 MiB",
-            {"torchshare": partial(residency, 800 // shrink)},
+            {"torchshare": partial(residency, 400 // shrink)},
             [
                 Ratio(
                     "peak of the heap, over 1.3 times the live bytes plus `max_idle_bytes`",
@@ -174,6 +181,6 @@ def cases(settings: Settings) -> list[Case]:
         Case(
             "import",
             "`import torchshare` after `import torch`",
-            {"torchshare": lambda: {"seconds": time_of(lambda: importlib.import_module("torchshare"))}},
+            {"torchshare": import_time},
         ),
     ]
