@@ -1,10 +1,11 @@
 """The joblib backend "torchshare": loky's workers, with tasks and results as torchshare's messages.
 
-Loky carries each message as plain bytes. Its tickets are issued on the channel of a pipe that stands for the
-pool and is never written to. So closing that pipe frees every task and result that was left unread when the
-workers were killed. The workers join the parent's family, so a result outlives its worker.
+Loky carries each message as plain bytes, so torchshare cannot see when one is lost. Each pool therefore has a
+pipe that nothing is written to, and all its tickets are issued on that pipe's channel. Closing the pipe frees
+every task and result that was left unread. The workers join the parent's family, so a result outlives its
+worker.
 
-The executor is not loky's reusable one, which joblib's default backend goes on using as before.
+A pool has an executor of its own. Loky's reusable executor is left to joblib's default backend.
 """
 
 from __future__ import annotations
@@ -13,12 +14,13 @@ import gc
 import multiprocessing
 import os
 import pickle
+import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from multiprocessing import reduction
 from typing import Any, NamedTuple
 
-import cloudpickle
 import numpy
 from joblib import _memmapping_reducer
 from joblib._parallel_backends import (
@@ -40,7 +42,15 @@ from ._reducers.by_value import ByValue
 from ._reducers.table import table_for
 from ._system import forks
 
+# Loky pickles a task's exception itself. The script's exception classes come back as the same classes only
+# if one copy of cloudpickle handles both directions, and joblib before 1.6 has its own copy.
+try:
+    from joblib.externals import cloudpickle
+except ImportError:
+    import cloudpickle
+
 _IDLE_TIMEOUT_S = 300  # as in joblib's default backend
+_PARENT_CHECK_S = 0.5
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -70,29 +80,44 @@ def _run(route: Route, task: bytes) -> bytes:
 
 
 class _Invitation:
-    """Arrives in a starting worker as the data with which it joins this process's family."""
+    """What a worker needs to join this process's family and to run the user's initializer.
 
-    def __init__(self) -> None:
+    Loky pickles it anew for each worker that it starts, so each worker gets tickets of its own.
+    """
+
+    def __init__(self, route: Route, settings: _Settings) -> None:
+        self._route, self._setup = route, (settings.initializer, settings.initargs)
         heap = family.home()
         self._descriptor = None if heap is None else heap.reopen()
 
     def __reduce__(self) -> Reduced:
         seat = None if self._descriptor is None else reduction.DupFd(self._descriptor)
-        return tuple, ((_config.variables(), seat),)
+        return tuple, (((_config.variables(), seat), os.getpid(), _encode(self._route, self._setup)),)
 
     def __del__(self, close: Callable[[int], None] = os.close) -> None:
         if getattr(self, "_descriptor", None) is not None:
             close(self._descriptor)  # type: ignore[arg-type]
 
 
-def _start_worker(invitation: object, initializer: Callable[..., object] | None, initargs: Any) -> None:
-    setattr(multiprocessing.current_process(), family.START, invitation)
+def _start_worker(invitation: tuple[object, int, bytes]) -> None:
+    start, parent, setup = invitation
+    if os.name == "posix":  # Elsewhere there is no heap, and getppid() does not tell that a parent has gone.
+        threading.Thread(target=_exit_after, args=(parent,), name="torchshare parent", daemon=True).start()
+    setattr(multiprocessing.current_process(), family.START, start)
     family.join_parent()
     family.leave_seat()
     # Loky replaces a worker whose memory has grown much, and would count the shared tensors that it has read.
     process_executor._get_memory_usage = _private_memory
+    initializer, initargs = pickle.loads(setup)
     if initializer is not None:
         initializer(*initargs)
+
+
+def _exit_after(parent: int) -> None:
+    """Loky's workers outlive a parent that was killed, and these would keep its whole heap in memory."""
+    while os.getppid() == parent:
+        time.sleep(_PARENT_CHECK_S)
+    os._exit(1)
 
 
 def _private_memory(pid: int, force_gc: bool = False) -> int:
@@ -126,11 +151,11 @@ class _Pool:
             timeout=settings.idle_timeout,
             env=settings.env,
             initializer=_start_worker,
-            initargs=(_Invitation(), settings.initializer, settings.initargs),
+            initargs=(_Invitation(self._route, settings),),
         )
 
     def serves(self, settings: _Settings) -> bool:
-        # Arguments of an initializer may be arrays, which have no plain equality.
+        # The initializer's arguments are compared by identity, since == on arrays gives no single answer.
         same = self.settings[:-1] == settings[:-1] and self.settings.initargs is settings.initargs
         return same and not self._executor._flags.broken
 
@@ -163,7 +188,7 @@ def _take_pool(settings: _Settings) -> _Pool:
 class Backend(AutoBatchingMixin, ParallelBackendBase):
     """Has the default backend's batching, its limits on threads and its rules for nested calls.
 
-    It is no subclass of that one, since joblib would then look for its folder of temporary files.
+    It does not inherit from LokyBackend, since joblib would then expect a folder of temporary files.
     """
 
     supports_retrieve_callback = True
@@ -190,7 +215,7 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):
         return n_jobs
 
     def submit(self, func: Callable[[], object], callback: Any = None) -> Future[bytes]:
-        # The calls within one parallel_config share this backend, so another may have returned the pool.
+        # The calls within one parallel_config share this backend, and one that ends gives the pool back.
         pool = self._pool = self._pool or _take_pool(self._settings)
         future = pool.submit(func)
         future.add_done_callback(lambda _: pool)  # keeps the pool's channel open until the result is loaded

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import pickle
 import signal
 import sys
 import threading
@@ -13,6 +14,7 @@ import pytest
 import torch
 from joblib import Parallel, delayed, parallel_config
 from joblib.externals.loky import process_executor
+from joblib.externals.loky.backend import reduction
 
 import torchshare
 from tests.support import ON_HEAP, eventually, settled
@@ -65,6 +67,22 @@ def frozen_data_is_not_copied_and_keeps_the_scripts_classes():
     rows, array = torchshare.freeze(map(Row, range(5))), torchshare.freeze(np.arange(1 << 18))
     ((row, same, view),) = run(delayed(lambda: (rows[3], isinstance(rows[0], Row), array[5:]))())
     assert row == Row(3) and same and view.ctypes.data == array[5:].ctypes.data
+
+
+@check
+def a_task_can_freeze_the_scripts_classes():
+    (rows,) = run(delayed(lambda: torchshare.freeze(map(Row, range(3))))())
+    assert rows == [Row(0), Row(1), Row(2)]
+
+
+@check
+def an_exception_of_the_script_keeps_its_class():
+    class Refused(Exception):
+        pass
+
+    # This is how loky sends an exception back. To raise it would cost the test a new pool.
+    (pickled,) = run(delayed(lambda: bytes(reduction.dumps(Refused())))())
+    assert type(pickle.loads(pickled)) is Refused
 
 
 @check

@@ -1,6 +1,7 @@
 """What freeze() returns, in the process that made it."""
 
 import collections
+import contextlib
 import copy
 import dataclasses
 import datetime
@@ -27,7 +28,7 @@ from PIL import Image
 
 import torchshare
 from torchshare import TorchShareError, freeze
-from torchshare._data import progress
+from torchshare._data import freezing, progress
 
 from ..support import needs_heap, settled
 
@@ -63,8 +64,24 @@ class Caseless(str):
         return hash(self.lower())
 
 
+class Number(int):
+    def __hash__(self):
+        return hash(("number", int(self)))
+
+
+class Boxes(torch.Tensor):
+    pass
+
+
+class Stops:
+    def __reduce__(self):
+        return next, (iter(()),)
+
+
+@pytest.mark.parametrize("piece_bytes", [20, 1 << 22])
 @pytest.mark.parametrize("name", ARRAYS)
-def test_an_array_keeps_its_data_and_cannot_be_made_writable(name):
+def test_an_array_keeps_its_data_and_cannot_be_made_writable(name, piece_bytes, monkeypatch):
+    monkeypatch.setattr(freezing, "_PIECE_BYTES", piece_bytes)
     array = ARRAYS[name]
     frozen = freeze(array)
     assert (type(frozen), frozen.dtype, frozen.shape) == (type(array), array.dtype, array.shape)
@@ -127,6 +144,7 @@ def test_items_keep_their_kind():
         torch.tensor(True),
         torch.eye(2).to_sparse(),
         torch.nn.Parameter(torch.ones(2)),
+        torch.ones(2, dtype=torch.uint16).as_subclass(Boxes),
         noted,
     ]
     image, frame = Image.new("RGB", (3, 2), "red"), pd.DataFrame({"a": [1, 2], "b": ["x", "y"]})
@@ -139,10 +157,39 @@ def test_items_keep_their_kind():
 
 
 @needs_heap
-def test_the_rows_of_a_tensor_do_not_each_hold_all_of_it():
+@pytest.mark.parametrize("cls", [torch.Tensor, Boxes])
+@pytest.mark.parametrize("attributes", [{}, {"canvas": (4, 3)}], ids=["bare", "with attributes"])
+def test_the_rows_of_a_tensor_do_not_each_hold_all_of_it(cls, attributes):
     table, before = torch.randn(200, 1000), settled().used_bytes
-    rows = freeze(list(table))
-    assert settled().used_bytes - before < 1.2 * table.nbytes and torch.equal(rows[77], table[77])
+    rows = [row.as_subclass(cls) for row in table]
+    for row in rows:
+        vars(row).update(attributes)
+    frozen = freeze(rows)
+    assert settled().used_bytes - before < 1.2 * table.nbytes and torch.equal(frozen[77], table[77])
+    assert (type(frozen[77]), vars(frozen[77])) == (cls, attributes)
+
+
+def test_a_model_is_an_item_like_any_other():
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2), torch.nn.LazyLinear(1))
+    model[1].weight = model[0].weight
+    got = freeze([model])[0]
+    assert got[1].weight is got[0].weight and got[0].weight.is_leaf and got[0].weight.requires_grad
+    assert torch.equal(got[:2](torch.ones(2)), model[:2](torch.ones(2))) and got(torch.ones(2)).shape == (1,)
+
+
+def test_a_non_leaf_tensor_is_refused_as_on_a_channel():
+    with pytest.raises(TorchShareError, match=r"item 1: .*detach\(\)"):
+        freeze([0, {"embedding": torch.ones(2, requires_grad=True) * 2}])
+
+
+def test_a_loop_does_not_end_in_silence_at_an_item_that_fails_to_load():
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        list(freeze([1, Stops(), 3]))
+
+
+def test_classes_of_the_script_that_have_no_name_here_stay_apart():
+    first, second = (type("Row", (), {"__module__": "__main__"}) for _ in range(2))
+    assert [type(row) for row in freeze([first(), second()])] == [first, second]
 
 
 def test_an_iterator_is_never_held_whole():
@@ -217,6 +264,13 @@ def test_a_look_up_with_an_unusual_key():
         frozen[["a"]]
 
 
+def test_a_key_that_cannot_be_there_is_missed_without_reading_the_keys(monkeypatch):
+    frozen = freeze({1: "a", (1, 2): "b"})
+    monkeypatch.setattr(frozen._keys, "_decode", None)
+    for key in float("nan"), (1, np.nan), pd.NaT, np.datetime64("NaT", "s"), torch.tensor(1), object():
+        assert key not in frozen
+
+
 @pytest.mark.parametrize(
     "data, remedy",
     [
@@ -230,7 +284,11 @@ def test_a_look_up_with_an_unusual_key():
         (np.ma.masked_array([1, 2], [0, 1]), "would lose what MaskedArray adds"),
         ({object(): 1}, "hash of object may differ"),
         ({(1, Caseless("a")): 1}, "hash of Caseless"),
-        ({float("nan"): 1}, "no copy of it equals"),
+        ({Number(1): 1}, "hash of Number"),
+        ({float("nan"): 1}, "never equals a copy"),
+        ({("a", float("nan")): 1}, "never equals a copy"),
+        ({Point(float("nan")): 1}, "never equals a copy"),
+        ({pd.NaT: 1}, "never equals a copy"),
     ],
 )
 def test_what_has_no_frozen_form_gets_a_remedy(data, remedy):
@@ -256,6 +314,14 @@ def test_a_failure_names_its_item_and_leaves_nothing_in_the_heap():
             freeze(data)
         kept.append(caught)  # as a notebook keeps the last traceback
         assert settled().used_bytes == before
+
+
+def test_an_interrupted_array_leaves_nothing_in_the_heap(monkeypatch):
+    monkeypatch.setattr(progress, "shown", lambda starts, *_: contextlib.nullcontext(_broken_source(starts)))
+    before = settled().used_bytes
+    with pytest.raises(KeyboardInterrupt) as caught:
+        freeze(np.zeros(1000))
+    assert caught.tb and settled().used_bytes == before
 
 
 @needs_heap
@@ -295,12 +361,12 @@ def test_a_bar_is_drawn_only_on_a_terminal_and_only_when_it_takes_long(monkeypat
         monkeypatch.setattr(progress, "_DELAY_S", 0)
         freeze([1, 2])
         freeze(i for i in range(7))
+        freeze(np.zeros(3 * freezing._PIECE_BYTES, np.uint8))
         shown = ""
-        while shown.count("\n") < 2:
+        while shown.count("\n") < 3:
             shown += screen.read(4096).decode()
-    assert (
-        "100% |####################| 2/2 items" in shown and "freeze: 7 items" in shown and "/3" not in shown
-    )
+    assert "100% |####################| 2/2 items" in shown and "freeze: 7 items" in shown
+    assert "1/3 pieces" in shown and "/3 items" not in shown
     monkeypatch.setattr(sys, "stderr", log := io.StringIO())
     freeze([1, 2])
     assert log.getvalue() == ""

@@ -1,8 +1,13 @@
 """The joblib backend. Its workers each import torch, so the checks share one program."""
 
+import contextlib
+import signal
+import subprocess
 import sys
 
-from ..support import ROOT, run_command, run_script
+import psutil
+
+from ..support import ROOT, eventually, run_command, run_script
 
 PROGRAM = ROOT / "tests/data/joblib_program.py"
 
@@ -11,6 +16,47 @@ def test_the_backend_in_a_program_that_imports_joblib_first(tmp_path):
     result = run_command([sys.executable, PROGRAM], cwd=tmp_path, timeout=170)
     assert len(result.stdout.split()) == PROGRAM.read_text().count("@check")
     assert "Traceback" not in result.stderr and "Warning: resource_tracker" not in result.stderr
+
+
+KILLED = """
+import builtins, os, signal, psutil, torch, torchshare
+from joblib import Parallel, delayed
+
+def keep(*arguments):
+    builtins.kept = arguments
+
+def write():
+    table, rows = builtins.kept
+    table.fill_(1)
+    return type(rows)
+
+table, rows = torch.zeros(2), torchshare.freeze(range(3))
+parallel = Parallel(n_jobs=2, backend="torchshare", initializer=keep, initargs=(table, rows))
+print(parallel([delayed(write)()]) == [type(rows)], table.tolist())
+print(*(child.pid for child in psutil.Process().children()), flush=True)
+os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+def _is_running(pid):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def test_an_initializer_gets_shared_memory_and_the_workers_end_with_a_killed_parent(tmp_path):
+    with open(tmp_path / "output", "w+") as output:
+        # run_command() would kill the workers itself.
+        parent = subprocess.run([sys.executable, "-c", KILLED], cwd=ROOT, stdout=output, timeout=170)
+        output.seek(0)
+        shared, children = output.read().splitlines()
+    pids = list(map(int, children.split()))
+    try:
+        assert (parent.returncode, shared) == (-signal.SIGKILL, "True [1.0, 1.0]") and len(pids) >= 2
+        eventually(lambda: not any(map(_is_running, pids)))
+    finally:
+        for pid in filter(_is_running, pids):
+            psutil.Process(pid).kill()
 
 
 def test_torchshare_does_not_import_joblib_and_is_known_to_it_later():

@@ -1,4 +1,4 @@
-"""Pickling a message whose bytes something other than a connection of `multiprocessing` will carry."""
+"""Pickling a message that will not travel through a connection of `multiprocessing`."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def encode_for(route: Route, obj: object) -> bytes:
 
 
 def encode_and_hold(obj: object) -> tuple[bytes, list[Hold]]:
-    """The message for `obj`, and the blocks that it names. It pins nothing, and loads while they are held."""
+    """Returns the message for `obj` and holds on its blocks. It can be loaded only while they are held."""
     message = sending.encode(obj, BARE)
     holds = message.pins.holds() if message.pins else []
     if message.pins:

@@ -1,5 +1,6 @@
 """freeze(): choosing the frozen form of a value, and the remedy for a value that has none."""
 
+import traceback
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar, overload
 
@@ -7,6 +8,7 @@ import numpy
 import torch
 
 from .._reducers import frozen
+from . import progress
 from .mapping import FrozenMapping, freeze_mapping
 from .sequence import FrozenSequence, freeze_items
 
@@ -15,6 +17,7 @@ _K = TypeVar("_K")
 _T = TypeVar("_T")
 
 _STRINGS = (str, bytes, bytearray, memoryview)
+_PIECE_BYTES = 1 << 22
 
 
 @overload
@@ -64,9 +67,26 @@ def _freeze_array(array: numpy.ndarray) -> numpy.ndarray:
     if frozen.memory_of(array) is not None:
         return array
     memory = frozen.Memory.allocate(array.nbytes)
+    try:
+        strides = _fill(memory, numpy.asarray(array))
+    except BaseException as error:
+        # A notebook keeps the traceback of a Ctrl-C, and its frames would keep the memory.
+        del memory
+        traceback.clear_frames(error.__traceback__)
+        raise
+    return frozen.make_view(memory, type(array), array.shape, array.dtype, 0, strides)
+
+
+def _fill(memory: frozen.Memory, array: numpy.ndarray) -> tuple[int, ...]:
+    """Copy `array` in pieces, so that the progress shows and Ctrl-C works. Returns the copy's strides."""
     copy = numpy.ndarray(array.shape, array.dtype, memory.writable(), order="F" if array.flags.fnc else "C")
-    copy[...] = array
-    return frozen.make_view(memory, type(array), copy.shape, copy.dtype, 0, copy.strides)
+    source, target = (array.T, copy.T) if array.flags.fnc else numpy.atleast_1d(array, copy)
+    step = max(1, len(source) * _PIECE_BYTES // max(1, array.nbytes))
+    starts = range(0, len(source), step)
+    with progress.shown(starts, len(starts), "pieces") as shown:
+        for start in shown:
+            target[start : start + step] = source[start : start + step]
+    return copy.strides
 
 
 def _remedy(data: object) -> str:

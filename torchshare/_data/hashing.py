@@ -1,12 +1,13 @@
 """A hash of a key that is the same in every process, and equal for keys that Python calls equal.
 
-Python's own hash of a number has both properties. Its hash of a string depends on PYTHONHASHSEED, and that of
-None or a class on an address, so those are replaced, also inside tuples.
+Python's own hash of a number has both properties. Its hash of a string depends on PYTHONHASHSEED, and its
+hash of None or of a class depends on an address. Those get another hash here, also inside tuples.
 """
 
 import dataclasses
 import datetime
 import enum
+import fractions
 import numbers
 import pathlib
 import types
@@ -17,11 +18,16 @@ from typing import Any
 import numpy
 
 _NUMBERS = (numbers.Number, numpy.bool_, datetime.timedelta)
+_MAY_BE_NAN = (numbers.Number, numpy.datetime64, datetime.datetime)  # pandas.NaT is a datetime.
 _NONE = 0x4E6F6E65
 
 
 class NoStableHash(Exception):
     """The key's class decides equality in a way that is not known here. The argument is that class."""
+
+
+class NeverEqual(Exception):
+    """The key is or contains a value, such as NaN, that does not equal a copy of itself."""
 
 
 def stable_hash(key: Any) -> int:
@@ -36,7 +42,9 @@ def stable_hash(key: Any) -> int:
         return zlib.crc32(bytes(key))
     if isinstance(key, frozenset) and _compares_natively(cls):
         return hash(frozenset(map(stable_hash, key)))
-    if isinstance(key, _NUMBERS):
+    if isinstance(key, _MAY_BE_NAN) and key != key:
+        raise NeverEqual
+    if isinstance(key, _NUMBERS) and _hashes_by_value(cls):
         return hash(key)
     return _NONE if key is None else stable_hash(_stand_in(key))
 
@@ -44,6 +52,11 @@ def stable_hash(key: Any) -> int:
 def _compares_natively(cls: type) -> bool:
     """False for a subclass with an `__eq__` of its own, such as a string that ignores case."""
     return not isinstance(cls.__eq__, types.FunctionType)
+
+
+def _hashes_by_value(cls: type) -> bool:
+    """False for a kind of number with a `__hash__` of its own, which may mix in a string or a class."""
+    return not isinstance(cls.__hash__, types.FunctionType) or cls.__hash__ is fractions.Fraction.__hash__
 
 
 def _stand_in(key: Any) -> object:

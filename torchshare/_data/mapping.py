@@ -17,7 +17,7 @@ import numpy
 from .._reducers import Reduced
 from .._reducers.frozen import Memory
 from . import progress
-from .hashing import NoStableHash, stable_hash
+from .hashing import NeverEqual, NoStableHash, stable_hash
 from .sequence import FrozenSequence, Writer
 
 _ENTRY_BYTES = 8
@@ -36,10 +36,12 @@ class FrozenMapping(Mapping[Any, Any]):
         own_hash = hash(key)  # an unhashable key raises, as it does in a dict
         try:
             wanted = stable_hash(key)
+        except NeverEqual:
+            return None
         except NoStableHash:
-            if type(key).__eq__ is object.__eq__:
+            if own_hash in (object.__hash__(key), id(key)):  # It hashes by its address, as a tensor does.
                 return None
-            # An object of any class may claim to equal one of the keys, and only it can tell which.
+            # The object may still equal a key, as a UserString does, so it is compared with each of them.
             matches = (at for at, other in enumerate(self._keys) if hash(other) == own_hash and other == key)
             return next(matches, None)
         hashes = self._hashes
@@ -126,15 +128,17 @@ def freeze_mapping(data: Mapping[Any, Any]) -> FrozenMapping:
 
 def _hash_to_store(key: object) -> int:
     try:
-        result = stable_hash(key)
+        return stable_hash(key)
     except NoStableHash as error:
         raise TypeError(
             f"freeze() cannot index the key {key!r}, since the hash of {error.args[0].__name__} may differ "
             "between processes. Use strings, numbers or tuples of them as keys."
         ) from None
-    if key != key:
-        raise TypeError(f"freeze() cannot index the key {key!r}, which no copy of it equals. Leave it out.")
-    return result
+    except NeverEqual:
+        raise TypeError(
+            f"freeze() cannot index the key {key!r}, since a NaN or NaT never equals a copy of itself. "
+            "Leave the key out, or use None for the missing value."
+        ) from None
 
 
 def _index_of(hashes: numpy.ndarray) -> Memory:

@@ -17,7 +17,7 @@ from ..errors import TorchShareError
 from . import parcels, rendezvous, snapshot
 from .snapshot import Snapshot
 
-# A snapshot fails to arrive when its sender dies at that moment. If it keeps failing, the cause is another.
+# A snapshot fails to arrive if its sender dies just then, so a newcomer asks this often before it raises.
 _ATTEMPTS = 5
 
 _values: dict[str, Any] = {}
@@ -26,7 +26,7 @@ forks.in_child(_building.clear)
 
 
 class _NotDelivered(Exception):
-    """Its cause says why."""
+    """An answer came, but its snapshot could not be opened. `__cause__` has the reason."""
 
 
 def share_by_name(build: Callable[[], Any], name: str) -> Any:

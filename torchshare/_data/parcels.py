@@ -12,13 +12,13 @@ _authkey_lock = forks.lock()
 
 
 class Parcel(NamedTuple):
-    """It pins its tensors until it is opened once, by the receiver or by `discard`."""
+    """A message that pins its tensors until the receiver or `discard` opens it. It opens only once."""
 
     message: bytes
     authkey: bytes  # torch's own transport hands descriptors only to processes that know it
 
     def open(self) -> Any:
-        if b"multiprocessing.resource_sharer" not in self.message:  # then no key is asked for
+        if b"multiprocessing.resource_sharer" not in self.message:  # Only those descriptors need the key.
             return pickle.loads(self.message)
         process = multiprocessing.current_process()
         with _authkey_lock:

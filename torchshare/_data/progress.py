@@ -11,15 +11,17 @@ _REFRESH_S = 0.1
 _WIDTH = 20
 
 
-def shown(items: Iterable[Any], total: int) -> contextlib.AbstractContextManager[Iterable[Any]]:
+def shown(
+    items: Iterable[Any], total: int, unit: str = "items"
+) -> contextlib.AbstractContextManager[Iterable[Any]]:
     """Gives `items` to iterate over. A `total` of 0 means that their number is unknown."""
     with contextlib.suppress(AttributeError, ValueError):  # there is no stream, or it is closed
         if sys.stderr.isatty():
-            return contextlib.closing(_counted(items, total))
+            return contextlib.closing(_counted(items, total, unit))
     return contextlib.nullcontext(items)
 
 
-def _counted(items: Iterable[Any], total: int) -> Generator[Any, None, None]:
+def _counted(items: Iterable[Any], total: int, unit: str) -> Generator[Any, None, None]:
     first = due = time.monotonic() + _DELAY_S
     done = 0
     try:
@@ -28,15 +30,15 @@ def _counted(items: Iterable[Any], total: int) -> Generator[Any, None, None]:
             done += 1
             if time.monotonic() >= due:
                 due = time.monotonic() + _REFRESH_S
-                _draw(done, total, "")
+                _draw(done, total, unit, "")
     finally:
         if due != first:
-            _draw(done, total, "\n")
+            _draw(done, total, unit, "\n")
 
 
-def _draw(done: int, total: int, end: str) -> None:
+def _draw(done: int, total: int, unit: str, end: str) -> None:
     line = f"{done:,}"
     if done <= total:
         line = f"{done / total:4.0%} |{'#' * (done * _WIDTH // total):<{_WIDTH}}| {line}/{total:,}"
     with contextlib.suppress(OSError, ValueError):  # a terminal that has gone must not end the work
-        print(f"\rfreeze: {line} items\x1b[K", end=end, file=sys.stderr, flush=True)
+        print(f"\rfreeze: {line} {unit}\x1b[K", end=end, file=sys.stderr, flush=True)

@@ -27,7 +27,8 @@ _LENGTH = struct.Struct("Q")
 _PATIENCE_S = 10  # for a bound socket to start listening, and for a newcomer to take its answer
 _PAUSE_S = 0.01
 
-# A forked child closes these: it would not finish their work, and their peers would wait for it for ever.
+# The sockets that a thread is still working with. A forked child does not have that thread, so it closes
+# them, or their peers would wait for ever.
 # The lock keeps a fork from coming between opening a socket and listing it.
 _unfinished: set[socket.socket] = set()
 _served: list["Server"] = []
@@ -144,7 +145,7 @@ def _read(peer: socket.socket, length: int) -> bytes:
 class Server:
     """Takes over a listening socket, and answers on it while this process or a fork of it lives.
 
-    `answer(send)` runs on a thread for each newcomer. `send(data)` tells whether that has confirmed.
+    `answer(send)` runs on a thread for each newcomer. `send(data)` returns True if the newcomer confirms.
     """
 
     def __init__(self, listener: socket.socket, answer: Callable[[Callable[[bytes], bool]], None]) -> None:
@@ -155,7 +156,8 @@ class Server:
             self.start()
             _unfinished.remove(listener)
             _served.append(self)
-        self._accept_all()  # those who have waited for the build get the value even if this process exits now
+        # Accept those who have waited for the build now, so that an exit cannot leave them unanswered.
+        self._accept_all()
 
     def start(self) -> None:
         threading.Thread(target=self._run, name="torchshare name", daemon=True).start()

@@ -26,8 +26,8 @@ from . import items, progress
 
 _OFFSET_BYTES = 8
 _SMALLEST_CHUNK = 256 << 10
-# A chunk is this fraction of all before it. That bounds the private memory in which it is gathered, and
-# keeps the number of chunks logarithmic.
+# Each chunk has this fraction of the size of all earlier chunks together. Its items are first gathered in
+# private memory, so a small fraction keeps the peak low, while the growth keeps the chunks few.
 _GROWTH = 1 / 8
 
 
@@ -41,7 +41,7 @@ class FrozenSequence(Sequence[Any]):
 
     def __init__(self, chunks: list[Chunk], definitions: items.Definitions, positions: range) -> None:
         self._chunks, self._definitions = chunks, definitions
-        self._positions = positions  # of this sequence's items among all, since a slice shares the chunks
+        self._positions = positions  # A slice shares all the chunks, and this says which items are its own.
         self._decode = items.decoder(definitions)
         self._firsts = [0, *itertools.accumulate(chunk.length for chunk in chunks)]
         self._views = [_views_of(chunk, first) for chunk, first in zip(chunks, self._firsts, strict=False)]
@@ -63,7 +63,8 @@ class FrozenSequence(Sequence[Any]):
         return self._decode(pickles[offsets[position] : offsets[position + 1]])
 
     def __iter__(self) -> Iterator[Any]:
-        return map(self.__getitem__, range(len(self)))
+        # Unlike map(), a generator does not take a StopIteration from an item's own code for the end.
+        return (self[index] for index in range(len(self)))
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, FrozenSequence | list | tuple):

@@ -23,8 +23,8 @@ class Snapshot(NamedTuple):
     """Both parts are in shared memory, so a snapshot costs a process nothing of its own."""
 
     message: Memory
-    # All that the message names. A ticket loads any number of times in a process that holds its block.
-    # Other storages are named by their place in this list, since torch's handles load only once.
+    # Every storage that the message refers to. A ticket loads any number of times in a process that holds its
+    # block. Torch's handles load only once, so the message refers to other storages by their index here.
     storages: list[UntypedStorage]
 
     def load(self) -> Any:
@@ -36,7 +36,7 @@ class Snapshot(NamedTuple):
 
 
 def take(value: object) -> Snapshot:
-    """This moves the value's tensors to shared memory."""
+    """Take a snapshot of `value`, which moves its tensors to shared memory."""
     from .._reducers.code import ValuePickler
 
     listed: list[UntypedStorage] = []

@@ -44,13 +44,15 @@ class Memory:
 def reduce_memory(memory: Memory) -> Reduced:
     storage, strategy = memory.storage, get_sharing_strategy()
     if strategy != memory.strategy and storages.block_of(storage) is None:
-        storage = storage.clone()  # torch would move it for the other strategy, and unmap it under its views
+        # Torch would move the storage for the new strategy, and the arrays that view it would dangle.
+        storage = storage.clone()
     return make_memory, (storage, strategy)
 
 
 def make_memory(storage: UntypedStorage, strategy: str) -> Memory:
     if not storage.is_shared():
-        # It is a copy from another host. A later send would move it under its views, so it moves now.
+        # This is a private copy from another host. Sending it on would move it, so it moves before any array
+        # views it.
         return Memory(storage.share_memory_(), get_sharing_strategy())
     return Memory(storage, strategy)
 
