@@ -82,7 +82,7 @@ def train(worker: torchshare.Worker, text: torch.Tensor, steps: range) -> None:
 
 
 def save(checkpoint: dict[str, Any], path: Path) -> None:
-    """A kill during the write leaves the earlier file whole."""
+    """Write under another name and then rename, so that a kill during the write leaves the old file whole."""
     partial = path.with_suffix(".partial")
     torch.save(checkpoint, partial)
     os.replace(partial, path)
@@ -117,28 +117,35 @@ class Experiment:
             sys.exit(f"error: {self.args.out} holds a run with other text or --steps: give another --out.")
         for name, part in self.parts.items():
             part.load_state_dict(checkpoint[name])
-        self.best, self.checks_without_gain = checkpoint["progress"]
+        self.checks_without_gain = checkpoint["checks_without_gain"]
+        # The best score comes from best.pt, which a kill may have left newer than latest.pt.
+        self.best = torch.load(self.args.out / "best.pt")["score"]
         print(f"resuming at step {self.step}")
 
+    def keep_if_best(self, now: float) -> None:
+        if now > self.best:
+            self.best = now
+            checkpoint = {"model": self.model.state_dict(), "words": self.words, "score": now}
+            save(checkpoint, self.args.out / "best.pt")
+
+    def save_latest(self) -> None:
+        checkpoint = {name: part.state_dict() for name, part in self.parts.items()}
+        checkpoint |= {"words": self.words, "checks_without_gain": self.checks_without_gain}
+        save(checkpoint, self.args.out / "latest.pt")
+
     def watch(self, run: torchshare.Run) -> None:
-        due = min(self.checked_at + self.args.check_every, self.args.steps)
-        if self.step < due or self.step == self.checked_at or self.out_of_patience:
+        """Score the model and save it after each --check-every steps, and after the schedule's last step."""
+        new_steps = self.step - self.checked_at
+        is_due = new_steps >= self.args.check_every or (new_steps > 0 and self.step == self.args.steps)
+        if not is_due or self.out_of_patience:
             return
         with run.paused():
             self.checked_at = self.step
             now = score(self.model, self.held_out)
-            self.checks_without_gain = (
-                0 if now > self.best + self.args.min_gain else self.checks_without_gain + 1
-            )
-            if now > self.best:
-                self.best = now
-                save(
-                    {"model": self.model.state_dict(), "words": self.words, "score": now},
-                    self.args.out / "best.pt",
-                )
-            states = {name: part.state_dict() for name, part in self.parts.items()}
-            progress = self.best, self.checks_without_gain
-            save({**states, "words": self.words, "progress": progress}, self.args.out / "latest.pt")
+            has_gained = now > self.best + self.args.min_gain
+            self.checks_without_gain = 0 if has_gained else self.checks_without_gain + 1
+            self.keep_if_best(now)
+            self.save_latest()
             rate, loss = self.scheduler.get_last_lr()[0], run.metrics.get("loss", torch.nan)
             print(
                 f"step {self.step}: rate {rate:.10f}, loss {loss:.4f}, held-out score {now:.4f}", flush=True

@@ -1,3 +1,5 @@
+import argparse
+import importlib
 import json
 import math
 import re
@@ -48,6 +50,18 @@ def test_word_vectors_resume_after_a_kill_stop_early_and_keep_their_best(tmp_pat
     best = torch.load(tmp_path / "best.pt")
     assert best["score"] > 0.58 and best["score"] >= max(float(score) for *_, score in log) - 1e-4
     assert f"best held-out score: {best['score']:.4f}" in output  # measured anew, on the saved weights
+
+
+def test_word_vectors_keep_a_best_that_is_newer_than_the_latest_checkpoint(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    example = importlib.import_module("word_vectors")
+    args, words = argparse.Namespace(out=tmp_path, steps=10), ["a", "b"]
+    killed = example.Experiment(args, words, torch.zeros(20, dtype=torch.long))
+    killed.keep_if_best(0.6)
+    killed.save_latest()
+    killed.keep_if_best(0.8)  # the kill comes before the next save_latest()
+    example.Experiment(args, words, torch.zeros(20, dtype=torch.long)).keep_if_best(0.7)
+    assert torch.load(tmp_path / "best.pt")["score"] == 0.8
 
 
 def test_several_hosts():

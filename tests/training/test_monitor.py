@@ -7,6 +7,7 @@ import os
 import signal
 import threading
 import time
+import warnings
 
 import numpy
 import pytest
@@ -16,7 +17,9 @@ from torch import optim
 import torchshare
 from torchshare._training.workers import crew
 
-from .support import WAIT_S, Tiny, run_steps, wait_until
+from .support import WAIT_S, Tiny, run_steps, train, wait_until
+from .test_optimizers import CountsInGroup, CountsInPython, Lion, ReplacesState
+from .test_private_copies import Rebinding
 from .test_workers import START_METHODS, run
 
 pytestmark = pytest.mark.filterwarnings("error::torchshare.TorchShareWarning")
@@ -65,7 +68,7 @@ def test_only_numbers_have_means_and_the_last_call_comes_after_the_workers():
             worker.report(
                 0.25, hit=numpy.bool_(value), size=numpy.float32(value), phase="warm", row=torch.ones(2)
             )
-        worker.report(0, rank=worker.rank, bad=math.inf)
+        worker.report(0, rank=worker.rank, bad=math.inf, too_large_for_a_float=10**400)
 
     calls, before = [], multiprocessing.active_children()
 
@@ -244,3 +247,71 @@ def test_a_change_that_cannot_reach_the_workers_is_an_error(change, text):
         watched(
             lambda _: threading.Event().wait(), model, lambda _: change(model, optimizer), optimizer=optimizer
         )
+
+
+@pytest.mark.parametrize("kind", [CountsInPython, CountsInGroup, ReplacesState])
+def test_the_last_checkpoint_has_the_state_that_workers_could_not_share(kind):
+    def save(_):
+        checkpoints.append(copy.deepcopy(optimizer.state_dict()))
+
+    model, plain_model, checkpoints = Tiny(), Tiny(), []
+    optimizer, plain = kind(model.parameters(), 0.1), kind(plain_model.parameters(), 0.1)
+    with pytest.warns(torchshare.TorchShareWarning, match="cannot be shared"):
+        watched(train, model, save, args=(range(4),), optimizer=optimizer, workers=1)
+    run_steps(plain_model, plain, range(4))
+    expected = plain.state_dict()
+    torch.testing.assert_close(checkpoints[-1]["state"][0], expected["state"][0], rtol=0, atol=0)
+    assert checkpoints[-1]["param_groups"] == expected["param_groups"]
+
+
+def test_a_setting_that_the_monitor_changes_is_not_taken_for_a_workers_own_state():
+    def work(worker):
+        wait_until(lambda: worker.optimizer.step() or worker.optimizer.param_groups[0]["decay"] > 0)
+
+    def watch(_):
+        optimizer.param_groups[0]["decay"] += 1
+        calls.append(None)
+
+    model, calls = Tiny(), []
+    optimizer = Lion([{"params": model.parameters(), "decay": 0}], 0.1)
+    watched(work, model, watch, optimizer=optimizer)
+    assert optimizer.param_groups[0]["decay"] == len(calls)
+
+
+def test_a_buffer_that_the_monitor_rebinds_stays_shared():
+    def work(worker):
+        wait_until(lambda: worker.report() or worker.stopping)
+        worker.model.total.add_(10)
+
+    def watch(run):
+        if not model.total.any():
+            with run.paused():
+                model(1)
+                run.stop()
+
+    model = Rebinding()
+    watched(work, model, watch, workers=1)
+    assert model.total.tolist() == [11, 11]
+    with pytest.warns(torchshare.TorchShareWarning, match=r"monitor has given model\.total another shape"):
+        watched(lambda _: None, model, lambda _: model(torch.ones(3, 2)))
+
+
+@pytest.mark.parametrize("reads_stopping", [False, True])
+def test_a_stop_that_no_worker_looks_for_is_named(reads_stopping, monkeypatch):
+    def work(worker):
+        if reads_stopping:
+            assert not worker.stopping
+        worker.report()
+        wait_until(lambda: worker.model.item() > 3)
+
+    def watch(run):
+        if run.count:
+            run.stop()
+            model.add_(1)
+
+    monkeypatch.setattr(crew, "_UNREAD_STOP_S", 0)
+    model = torch.zeros(1)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        watched(work, model, watch, workers=1)
+    assert sum("if worker.stopping: break" in str(each.message) for each in caught) == (not reads_stopping)

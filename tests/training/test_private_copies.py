@@ -143,3 +143,10 @@ def test_a_scripts_globals_are_the_shared_model_and_optimizer(start_method):
     result = run_script(source, start_method)
     assert result.stdout == "-1.5 2.0\n"
     assert result.stderr.count("Warning") == 1 and "its own copy of schedule (StepLR)" in result.stderr
+
+
+def test_large_arguments_do_not_hide_what_the_function_reaches():
+    data = [[[float(item) for item in range(8)] for _ in range(64)] for _ in range(64)]
+    deep = {"counts": [[torch.zeros(1)]]}
+    with pytest.warns(torchshare.TorchShareWarning, match=r"wrote to deep\['counts'\]\[0\]\[0\] is lost"):
+        run(lambda _, data: len(deep["counts"][0][0].add_(1)), args=(data,), workers=1)

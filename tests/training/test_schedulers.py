@@ -266,3 +266,22 @@ def test_a_scheduler_whose_state_cannot_be_passed_on_is_refused():
     optimizer = optim.SGD(model.parameters())
     with pytest.raises(torchshare.WorkerError, match="has set 'source' to"):
         run(train, model, args=(range(3),), optimizer=optimizer, scheduler=Draws(optimizer, 1))
+
+
+def test_the_scheduler_stands_at_the_total_after_a_monitor_has_replaced_the_model():
+    model, optimizer, scheduler = setup("cosine")
+    began, stepped = torchshare.share([torch.zeros(()), torch.zeros(())])
+
+    def work(worker):
+        wait_until(began.all)
+        train(worker, range(3))
+        stepped.fill_(1)
+
+    def watch(_):
+        began.fill_(1)
+        wait_until(stepped.all)
+        model.double()
+
+    with pytest.raises(torchshare.TorchShareError, match="has replaced"):
+        watched(work, model, watch, optimizer=optimizer, scheduler=scheduler, workers=1)
+    assert scheduler.last_epoch == 3

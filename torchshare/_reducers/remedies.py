@@ -32,7 +32,7 @@ def remedy_for(obj: object, error: Exception, *, by_value: bool) -> str:
         return "Flatten it, or raise sys.setrecursionlimit()."
     if isinstance(obj, types.FunctionType) and hasattr(obj, "_torchdynamo_orig_callable"):
         return _COMPILED
-    # A Local would give each process a queue or a lock of its own, which no other process sees.
+    # The next two are queues and locks. A Local is no remedy for them, since each process would get its own.
     if "created in a fork context" in str(error):
         return _OTHER_CONTEXT
     if "inheritance" in str(error):

@@ -1,7 +1,8 @@
-"""hogwild(): checks its arguments, shares the model and sees the workers through."""
+"""hogwild(): checks its arguments, shares the model and runs the workers to their end."""
 
 import contextlib
 import multiprocessing
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -9,7 +10,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from ..errors import TorchShareError
+from ..errors import TorchShareError, TorchShareWarning
 from . import arguments
 from .hosts.rounds import Hosts
 from .sharing.audit import ParentAudit
@@ -121,12 +122,10 @@ def hogwild(
     crew = Crew(
         context, job, [each.memory for each in schedules], Bar(progress), timeout, monitor is not None
     )
-    _train(
-        Monitor(monitor, float(monitor_every or _MONITOR_EVERY_S), crew, schedules, audit),
-        hosts,
-        contents.tensors,
-    )
-    audit.act_on([finished.findings for finished in crew.finished])
+    watcher = Monitor(monitor, float(monitor_every or _MONITOR_EVERY_S), crew, schedules, audit)
+    _train(watcher, hosts, contents.tensors)
+    for note in watcher.finish():
+        warnings.warn(note, TorchShareWarning, stacklevel=2)
     return [finished.result for finished in crew.finished]
 
 
@@ -149,7 +148,7 @@ def _refuse_conflicts(
 def _schedules(
     optimizers: list[Optimizer], schedulers: list[Any], workers: int, monitored: bool
 ) -> list[ParentSchedule]:
-    """One for each optimizer whose settings a scheduler or the monitor may change."""
+    """Return a schedule for each optimizer whose settings a scheduler or the monitor may change."""
     pairs = [(each, [s for s in schedulers if s.optimizer is each]) for each in optimizers]
     return [
         ParentSchedule(each, own, ScheduleMemory.create(workers)) for each, own in pairs if own or monitored
@@ -170,4 +169,3 @@ def _train(monitor: Monitor, hosts: Hosts | None, tensors: dict[str, torch.Tenso
         with contextlib.suppress(Exception):
             monitor.exchange()
         raise
-    monitor.call()

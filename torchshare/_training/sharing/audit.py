@@ -1,4 +1,4 @@
-"""Finds out whether the workers and the monitor have left in shared memory what should be there."""
+"""Checks that the tensors which the workers and the monitor use are still the shared ones."""
 
 import warnings
 from typing import Any, NamedTuple
@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 from ..._layouts import values_of
 from ...errors import TorchShareError, TorchShareWarning
 from . import loose_state, optimizer_state
-from .contents import Contents, contents_of, parameters_of
+from .contents import Contents, contents_of, modules_of, parameters_of
 from .reach import Reach
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -29,7 +29,7 @@ class PrivateState(NamedTuple):
 class OptimizerFindings(NamedTuple):
     private_state: list[PrivateState]
     loose_state: loose_state.Values
-    stepped: bool  # torch's note, for schedulers, that the optimizer has taken a step
+    stepped: bool  # whether the optimizer has taken a step, which torch's schedulers check
 
 
 class Findings(NamedTuple):
@@ -60,11 +60,14 @@ class WorkerAudit:
         self.buffers = {path: buffer.detach() for path, buffer in contents.buffers.items()}
         self.optimizers = [(each, parameters_of(each), loose_state.read(each)) for each in optimizers]
         state = [tensor for optimizer in optimizers for tensor in optimizer_state.tensors(optimizer)]
-        # Holding the memory keeps its addresses from being used again.
+        # The tensors are kept, so that no private tensor can later get the address of a shared one.
         self.memory = {_address(tensor): values_of(tensor) for tensor in (*contents.tensors.values(), *state)}
 
-    def finish(self, with_values: bool) -> Findings:
-        """Raise if a parameter is private. Copy rebound buffers to the shared ones."""
+    def finish(self, with_values: bool, settings: dict[Optimizer, set[tuple[int, str]]]) -> Findings:
+        """Raise if a parameter is private. Copy rebound buffers to the shared ones.
+
+        `settings` has the group and the name of each value that came from a scheduler or the monitor.
+        """
         contents = contents_of(self.model, "model")
         if private := {path: p for path, p in contents.parameters.items() if not self._is_shared(p)}:
             sparse = all(parameter.layout != torch.strided for parameter in private.values())
@@ -76,9 +79,11 @@ class WorkerAudit:
         stepped = [
             f"{path} ({type(s).__name__})" for path, s, epoch in self.schedulers if s.last_epoch != epoch
         ]
-        findings = Findings(
-            [], [], written, stepped, [self._of_optimizer(*each, with_values) for each in self.optimizers]
-        )
+        optimizers = [
+            self._of_optimizer(optimizer, parameters, before, with_values, settings.get(optimizer, set()))
+            for optimizer, parameters, before in self.optimizers
+        ]
+        findings = Findings([], [], written, stepped, optimizers)
         # All are read before any is written, since one may have been rebound to another's memory.
         rebound = {
             path: b.detach().clone() for path, b in contents.buffers.items() if self._is_rebound(path, b)
@@ -104,6 +109,7 @@ class WorkerAudit:
         stepped: list[torch.Tensor],
         before: loose_state.Values,
         with_values: bool,
+        settings: set[tuple[int, str]],
     ) -> OptimizerFindings:
         positions = {id(parameter): position for position, parameter in enumerate(stepped)}
         private = [
@@ -111,9 +117,8 @@ class WorkerAudit:
             for parameter, name, value in optimizer_state.entries(optimizer)
             if id(parameter) in positions and not self._is_shared(value)
         ]
-        return OptimizerFindings(
-            private, loose_state.changed(optimizer, before), getattr(optimizer, "_opt_called", False)
-        )
+        loose = {k: value for k, value in loose_state.changed(optimizer, before).items() if k not in settings}
+        return OptimizerFindings(private, loose, getattr(optimizer, "_opt_called", False))
 
 
 def _is_private(tensor: torch.Tensor) -> bool:
@@ -139,6 +144,13 @@ def _copy_back(buffer: torch.Tensor, shared: torch.Tensor | None) -> bool:
     return True
 
 
+def _rebind(model: Any, path: str, buffer: torch.Tensor) -> None:
+    for prefix, module in modules_of(model, "model"):
+        if path.startswith(f"{prefix}."):
+            owner, _, name = path.removeprefix(f"{prefix}.").rpartition(".")
+            setattr(module.get_submodule(owner), name, buffer)
+
+
 class ParentAudit:
     """The parent's side: acts on what the monitor and the workers have done outside shared memory."""
 
@@ -148,17 +160,24 @@ class ParentAudit:
         self._contents = contents
         self._known_private = known_private
         self._addresses = {path: _address(tensor) for path, tensor in contents.parameters.items()}
-        self._state = [
-            (optimizer, *entry)
-            for optimizer in contents.optimizers
-            for entry in optimizer_state.entries(optimizer)
-            if isinstance(entry[2], torch.Tensor)
+        self._buffers = {path: buffer.detach() for path, buffer in contents.buffers.items()}
+        self._state = self._state_tensors()
+
+    def _state_tensors(self) -> list[tuple[Optimizer, torch.Tensor, str, torch.Tensor]]:
+        return [
+            (optimizer, parameter, name, value)
+            for optimizer in self._contents.optimizers
+            for parameter, name, value in optimizer_state.entries(optimizer)
+            if isinstance(value, torch.Tensor)
         ]
 
     def keep_shared(self) -> None:
-        """Move state that the monitor has loaded into shared memory. Raise if it has replaced a parameter."""
-        now = contents_of(self._model, "model").parameters
-        lost = [path for path, tensor in now.items() if _address(tensor) != self._addresses.get(path)]
+        """Copy the buffers and optimizer state that the monitor has replaced to the shared ones.
+
+        Raise if it has replaced a parameter, or state that does not fit the shared tensor.
+        """
+        now = contents_of(self._model, "model")
+        lost = [path for path, p in now.parameters.items() if _address(p) != self._addresses.get(path)]
         # A checkpoint has no state for a parameter that had never been stepped, so that is made anew.
         for optimizer in {each for each, parameter, *_ in self._state if not each.state.get(parameter)}:
             optimizer_state.make(optimizer)
@@ -175,10 +194,30 @@ class ParentAudit:
                 f"The monitor has replaced {', '.join(dict.fromkeys(lost))}, so it is no longer what the "
                 "workers train. Change tensors in place, and move or convert only a copy of the model."
             )
+        self._share_rebound_buffers(now)
         self._contents.wait_for_gpus()
 
-    def act_on(self, findings: list[Findings]) -> None:
-        """Take over what the workers kept to themselves, where possible, and warn of it."""
+    def _share_rebound_buffers(self, now: Contents) -> None:
+        # All are read before any is written, since one may have been rebound to another's memory.
+        rebound = {
+            path: buffer.detach().clone()
+            for path, buffer in now.buffers.items()
+            if path in self._buffers and _view(buffer) != _view(self._buffers[path])
+        }
+        for path, value in rebound.items():
+            if _copy_back(value, self._buffers[path]):
+                _rebind(self._model, path, self._buffers[path].detach())
+            else:
+                del self._buffers[path]
+                warnings.warn(
+                    f"The monitor has given {path} another shape, dtype or layout, so the parent no longer "
+                    "sees what the workers write to it. Update it in place, or use a copy of the model.",
+                    TorchShareWarning,
+                    stacklevel=1,
+                )
+
+    def take_over(self, findings: list[Findings]) -> list[str]:
+        """Take over what the workers kept to themselves, where possible. Return the warnings to give."""
         notes = _notes_on_tensors(findings)
         if paths := sorted({path for found in findings for path in found.stepped_schedulers}):
             notes.append(
@@ -187,16 +226,16 @@ class ParentAudit:
                 "in a monitor."
             )
         for number, optimizer in enumerate(self._contents.optimizers):
-            names = _take_over(optimizer, [found.optimizers[number] for found in findings])
+            names = _adopt_state(optimizer, [found.optimizers[number] for found in findings])
             names = {name for name in names if not optimizer_state.covers(self._known_private, name)}
             if len(findings) > 1 and names:
                 notes.append(optimizer_state.describe_private(optimizer, names))
-        for note in notes:
-            warnings.warn(note, TorchShareWarning, stacklevel=3)
+        self._state = self._state_tensors()
+        return notes
 
 
-def _take_over(optimizer: Any, by_rank: list[OptimizerFindings]) -> set[str]:
-    """Give the parent's optimizer worker 0's private state. Return the names of any worker's."""
+def _adopt_state(optimizer: Any, by_rank: list[OptimizerFindings]) -> set[str]:
+    """Give the parent's optimizer worker 0's private state. Return the names of all workers' such state."""
     parameters = parameters_of(optimizer)
     for entry in by_rank[0].private_state:
         optimizer.state[parameters[entry.parameter]][entry.name] = entry.value

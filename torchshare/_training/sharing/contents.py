@@ -47,6 +47,13 @@ def contents_of(obj: Any, name: str) -> Contents:
     return found
 
 
+def modules_of(obj: Any, name: str) -> list[tuple[str, nn.Module]]:
+    """The outermost modules in `obj`, with the paths that `contents_of` gives them."""
+    return [
+        (path, item) for path, item in walk([(name, obj)], _inside_container) if isinstance(item, nn.Module)
+    ]
+
+
 def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 

@@ -23,7 +23,8 @@ def extras_of(optimizer: Optimizer) -> Extras:
 
 def restore(optimizer: Optimizer, extras: Extras) -> None:
     vars(optimizer).update(extras.attributes)
-    # Sending has shared any learning rate that is a tensor, and every worker's scheduler would decay it.
+    # A learning rate that is a tensor was shared when it was sent. Each worker needs its own, or else the
+    # schedulers of all workers would decay the same tensor.
     for group in optimizer.param_groups:
         group.update({name: value.clone() for name, value in group.items() if is_scalar_tensor(value)})
     hooks = [*optimizer._optimizer_step_pre_hooks, *optimizer._optimizer_step_post_hooks]

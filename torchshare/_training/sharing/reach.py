@@ -2,11 +2,11 @@
 
 import contextlib
 import functools
-import itertools
 import pickle
+import re
 import sys
 import types
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -22,6 +22,7 @@ from ..._reducers.script import MAIN
 from .contents import Contents, Item, contents_of, items_of, parameters_of, walk
 
 _LARGEST_CONTAINER = 64  # a larger one may be a whole dataset
+# The walk's limit for each name, such as `args` or a global, so that large data cannot hide the other names.
 _MOST_OBJECTS = 10_000
 _SOUGHT = torch.Tensor | nn.Module | Optimizer
 
@@ -37,9 +38,10 @@ class Reach:
         self._contents = contents
         self._own_modules = (*MAIN, getattr(fn, "__module__", None))
         self._refers_to: dict[int, list[int]] = {}  # by the id of an object, the ids of those that it holds
+        self._objects_under: Counter[str] = Counter()
         roots = [(f"args[{position}]", argument) for position, argument in enumerate(args)]
         roots += [*(("model", module) for module in contents.modules), ("fn", fn)]
-        self._items = list(itertools.islice(walk(roots, self._visit), _MOST_OBJECTS))
+        self._items = list(walk(roots, self._visit))
 
     def optimizers(self) -> list[Optimizer]:
         """The optimizers that are arguments, or that train a part of the model and can be shared."""
@@ -83,7 +85,9 @@ class Reach:
         return [(path, obj) for path, obj in self._items if issubclass(type(obj), kind)]
 
     def _visit(self, path: str, obj: Any) -> list[Item]:
-        items = list(self._within(path, obj))
+        name = re.split(r"[.\[]", path, maxsplit=1)[0]
+        items = list(self._within(path, obj)) if self._objects_under[name] < _MOST_OBJECTS else []
+        self._objects_under[name] += len(items)
         self._refers_to[id(obj)] = [id(item) for _, item in items]
         return items
 
@@ -126,7 +130,7 @@ def _is_shared(obj: Any, shared: set[int]) -> bool:
 
 def _is_sendable_data(obj: Any) -> bool:
     if type(obj) is types.FunctionType:
-        return False  # it finds what is shared through the globals, which are replaced
+        return False  # a function need not be sent, since the globals that it uses are replaced
     return ValuePickler(Sink(), pickle.DEFAULT_PROTOCOL, {}).rehearse(obj) is None
 
 

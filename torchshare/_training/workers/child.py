@@ -70,7 +70,8 @@ def _work(rank: int, job: Job, links: Links) -> Finished:
         reporter.close()
     for schedule in schedules:
         schedule.refuse_own_steps()
-    findings = audit.finish(with_values=rank == 0)
+    settings = {schedule.optimizer: schedule.followed_settings() for schedule in schedules}
+    findings = audit.finish(with_values=rank == 0, settings=settings)
     contents.wait_for_gpus()
     return Finished(result, findings)
 

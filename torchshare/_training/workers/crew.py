@@ -1,15 +1,17 @@
 """The parent's side of the workers: starts them, listens to them, pauses them and ends them."""
 
 import contextlib
+import math
 import multiprocessing
 import signal
 import time
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
-from ...errors import TorchShareError, WorkerError
+from ...errors import TorchShareError, TorchShareWarning, WorkerError
 from . import child, lifeline, protocol
 from .delivery import JobOnRequest, JobPickler
 from .memory import SharedArray
@@ -22,6 +24,7 @@ _EXIT_POLL_S = 0.002
 # How long a pause waits by default for a worker's first report, and for a later one.
 _FIRST_REPORT_S = 15
 _NEXT_REPORT_S = 300
+_UNREAD_STOP_S = 30  # from run.stop() to the warning that no worker has ever read worker.stopping
 _START_FAILURE = (
     ". It had not begun its work: see what it printed. Under spawn and forkserver each worker imports "
     "the main script, so keep that in a file, and call hogwild() under `if __name__ == '__main__':`"
@@ -50,7 +53,7 @@ class _Child:
 
     @property
     def running(self) -> bool:
-        # The process's sentinel would not tell, since the worker's own children keep it open.
+        # The process's sentinel cannot be used, since it stays open while the worker's own children live.
         return self.process is not None and self.process.is_alive()
 
 
@@ -80,6 +83,7 @@ class Crew:
         self._began = time.monotonic()
         self._children: list[_Child] = []
         self._failure: WorkerError | None = None
+        self._check_stop_at = math.inf
 
     def __enter__(self) -> "Crew":
         return self
@@ -115,6 +119,7 @@ class Crew:
     def poll(self, seconds: float = REFRESH_S) -> None:
         """Deal with what happens in at most `seconds`. Raises WorkerError if a worker has failed."""
         self._listen(seconds)
+        self._warn_of_unread_stop()
         if self.bar.due:
             self.collect_reports()
             self.bar.draw(self.totals)
@@ -125,7 +130,9 @@ class Crew:
                 each.has_reported = True
 
     def request_stop(self) -> None:
-        self._flags[protocol.STOP] = 1
+        if not self.stopping:
+            self._flags[protocol.STOP] = 1
+            self._check_stop_at = time.monotonic() + _UNREAD_STOP_S
 
     def pause(self, timeout: float | None) -> None:
         """Return once each worker waits in report() or has ended. Call `resume` even if this raises."""
@@ -242,6 +249,19 @@ class Crew:
         else:
             worker.finished = message
             worker.connection.close()
+
+    def _warn_of_unread_stop(self) -> None:
+        if time.monotonic() < self._check_stop_at:
+            return
+        self._check_stop_at = math.inf
+        if not self._flags[protocol.STOPPING_WAS_READ] and len(self.finished) < len(self._children):
+            self.bar.hide()
+            warnings.warn(
+                "run.stop() has not ended the run, since no worker has read worker.stopping. Add "
+                "`if worker.stopping: break` to the training loop.",
+                TorchShareWarning,
+                stacklevel=1,
+            )
 
     def _check_time(self) -> None:
         if self._timeout is not None and self.elapsed > self._timeout:

@@ -106,7 +106,7 @@ def limit_threads(threads: int) -> None:
 
 
 def seed_generators(seed: int, host: int, rank: int) -> None:
-    # All three are Mersenne Twisters, which could give the same numbers from the same seed.
+    # Each generator gets a seed of its own. All are Mersenne Twisters, so one seed could give equal numbers.
     sequence = numpy.random.SeedSequence(seed % (1 << 64), spawn_key=(host, rank))
     for_torch, for_numpy, for_random = sequence.generate_state(3).tolist()
     torch.manual_seed(for_torch)

@@ -41,7 +41,7 @@ class Monitor:
             self._due = time.monotonic() + self._interval
         elif time.monotonic() >= self._due:
             self.call()
-            # The interval begins now, so that the workers train between two calls that pause them for long.
+            # The next interval begins after the call, or else long pauses would leave no time to train.
             self._due = time.monotonic() + self._interval
 
     def call(self) -> None:
@@ -56,12 +56,23 @@ class Monitor:
             run._end()
         self.exchange()
 
+    def finish(self) -> list[str]:
+        """Make the last call, once the workers have ended. Return the warnings about what they have lost.
+
+        The optimizers first take over the state that could not be shared, so that a last checkpoint has it.
+        """
+        self.exchange()
+        self._schedules = []  # no worker is left to pass a change to
+        notes = self._audit.take_over([finished.findings for finished in self.crew.finished])
+        self.call()
+        return notes
+
     def exchange(self) -> None:
         """Pass the function's changes to the workers, and learn how far they have come."""
-        if self._function is not None:
-            self._audit.keep_shared()
         for schedule in self._schedules:
             schedule.exchange()
+        if self._function is not None:
+            self._audit.keep_shared()
         self.crew.collect_reports()
 
 
@@ -86,7 +97,7 @@ class Run:
 
     @functools.cached_property
     def metrics(self) -> dict[str, float]:
-        """The mean of each metric's numbers since the monitor's last call. One with no number is absent."""
+        """Each metric's mean since the monitor's last call. A metric with no new number is absent."""
         return self._crew.totals.take_means()
 
     @contextlib.contextmanager
@@ -125,4 +136,5 @@ class Run:
 
     def _end(self) -> None:
         self._thread = None
-        _ = self.metrics  # the next call's means must not include these reports, even if nobody has read them
+        # Reading the means resets them, so the next call's start afresh even if this call did not read them.
+        _ = self.metrics

@@ -1,4 +1,4 @@
-"""One line on the terminal for what all workers report."""
+"""The progress bar: one line on the terminal that shows what all workers report."""
 
 import contextlib
 import os

@@ -22,7 +22,8 @@ from .memory import SharedArray
 from .schedule import ScheduleMemory
 from .tally import Tally
 
-STOP, PAUSE = FLAGS = range(2)
+# The parent sets STOP and PAUSE. A worker sets STOPPING_WAS_READ when its function reads worker.stopping.
+STOP, PAUSE, STOPPING_WAS_READ = FLAGS = range(3)
 
 
 class Job(NamedTuple):

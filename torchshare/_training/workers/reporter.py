@@ -62,7 +62,10 @@ class Reporter:
             elif isinstance(value, _NUMPY) and value.size == 1:
                 value = value.item()
             if isinstance(value, _NUMBER):
-                numbers.append((name, float(value)))
+                try:
+                    numbers.append((name, float(value)))
+                except OverflowError:  # an int beyond the range of a float is shown as text
+                    self._others[name] = value
             else:
                 self._others[name] = value
         return numbers

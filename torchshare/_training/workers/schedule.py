@@ -8,8 +8,8 @@ Before an optimizer step, a worker locks the record and loads it. It steps its s
 that nobody has accounted for yet, and stores the record again. So the schedulers take one step for each
 optimizer step, however many workers there are.
 
-Loading and storing cost several times as much as a scheduler's step. So one of several workers keeps its
-settings while they are only a few steps old, and a little longer if it finds the record locked.
+Loading and storing cost several times as much as a scheduler's step. So when there are several workers, each
+skips this while its settings are only a few steps old, and for a few more steps if the record is locked.
 """
 
 import copy
@@ -32,8 +32,9 @@ _WRITES, _EDITS, _STEPS = range(3)
 # A worker's settings may be this many steps of each other worker behind. The allowance starts at 0 and grows
 # by one in each _STEPS_TO_EARN_LAG steps, since schedules change fastest at their start.
 _MOST_LAG, _STEPS_TO_EARN_LAG = 16, 128
-_LAG_WHILE_LOCKED = 4  # the further steps of each other worker, after which a worker waits for the lock
-_LARGEST_CONTAINER = 1000  # a larger one is taken for a constant table
+# A worker waits for the record's lock only once it is this many more steps of each other worker behind.
+_LAG_WHILE_LOCKED = 4
+_LARGEST_CONTAINER = 1000  # a larger container is assumed never to change
 _NOT_SETTINGS = ("params", "param_names")
 _MISSING = object()
 
@@ -62,7 +63,8 @@ class Schedule:
         self._writes_seen = 0
         self.parts = _parts_of(schedulers)
         self._attributes = [vars(part) for part in self.parts]
-        # What a step rebinds is found by comparing. What it may change in place is always in the record.
+        # The keys of the values that the record holds. A value that a step rebinds is added when that
+        # happens. A change in place cannot be noticed, so every mutable value is here from the start.
         self._recorded = {
             key for key, value in self._entries() if schedulers and self._is_mutable(key, value)
         }
@@ -132,7 +134,7 @@ class WorkerSchedule(Schedule):
         self._current_until = 0  # the total of steps up to which this copy needs no refresh
         inner, steps, alone = self.optimizer.step, self._steps, self._others == 0
 
-        # Step hooks would not do: they run twice where a subclass's step calls that of its base.
+        # This wraps step(), since a step hook would run twice if a subclass's step() calls its base's.
         @functools.wraps(type(self.optimizer).step)
         def step(_: Optimizer, *args: Any, **kwargs: Any) -> Any:
             self._refresh()
@@ -152,6 +154,11 @@ class WorkerSchedule(Schedule):
                 "This worker has stepped a scheduler that hogwild() steps for all workers, since it was "
                 "given as scheduler=. Remove scheduler.step() from the training function."
             )
+
+    def followed_settings(self) -> set[tuple[int, str]]:
+        """The group's number and the name of each setting that a scheduler or the monitor has changed."""
+        first_group = len(self._attributes)
+        return {(index - first_group, name) for index, name in self._recorded if index >= first_group}
 
     def _read_epochs(self) -> list[Any]:
         return [getattr(scheduler, "last_epoch", None) for scheduler in self.schedulers]
@@ -242,7 +249,7 @@ def _is_setting(value: Any) -> bool:
 
 
 def _comparable(value: Any) -> Any:
-    """A copy of a setting that `==` can compare. Anything else is compared by its identity."""
+    """Return a copy of a setting that `==` can compare, or the identity of a value that is no setting."""
     if not _is_setting(value):
         return object, id(value)
     if isinstance(value, Tensor):

@@ -50,6 +50,7 @@ class Tally:
         return [cls(logs, rank, SharedValue.create()) for rank in range(workers)]
 
     def add(self, count: float, values: list[tuple[str, float]]) -> None:
+        """In the worker: append a report. It takes the lock only for a new name, or if the log is full."""
         log = self._log
         end = int(log[_WRITTEN]) + _PAIRS
         if end + 2 * len(values) + 2 > _LOG_LENGTH:

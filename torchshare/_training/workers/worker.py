@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import IterableDataset, Subset
 
 from .memory import SharedArray
-from .protocol import STOP
+from .protocol import STOP, STOPPING_WAS_READ
 from .reporter import Reporter
 
 
@@ -40,6 +40,8 @@ class Worker:
     @property
     def stopping(self) -> bool:
         """Whether a monitor has called `run.stop()`. The training function should then return."""
+        if not self._flags[STOPPING_WAS_READ]:  # a write at each step would slow the other workers' reads
+            self._flags[STOPPING_WAS_READ] = 1
         return bool(self._flags[STOP])
 
     def shard(self, data: Any) -> Any:
