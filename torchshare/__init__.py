@@ -17,7 +17,7 @@ if _typing.TYPE_CHECKING:
     from ._training import Run, Worker, get_context, hogwild, share
     from .distributed import per_host
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Local",
     "MessageExpired",

@@ -38,7 +38,7 @@ from ._data.encoding import encode_for
 from ._heap import family
 from ._message import Route
 from ._reducers import Reduced
-from ._reducers.by_value import ByValue
+from ._reducers.callables.by_value import ByValue
 from ._reducers.table import table_for
 from ._system import forks
 

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ._config import options
-from ._extension import native
 from ._heap import family
+from ._system.extension import native
 from .errors import TorchShareError, TorchShareWarning
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ class Message:
     undo: list[Callable[[], object]] | None = None
     copied = 0  # The bytes that travel in blocks, but that stock Python would write to the pipe.
     modules: set[int] | None = None  # The ids of the modules so far.
-    hooks: Any = None  # See _reducers/hooks.py.
+    hooks: Any = None  # See _reducers/callables/hooks.py.
     detached: frozenset[int] | set[int] = frozenset()  # The ids of non-leaf tensors that may go detached.
     thread_values: dict[int, dict[str, Any]] | None = None  # Those of each threading.local, by its id.
     rehearsal: Any = None  # A dry pickler, which remembers what it has found sendable.

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from ._data.named import share_by_name
 from ._data.parcels import Parcel, pack
-from ._reducers.by_value import ByValue
+from ._reducers.callables.by_value import ByValue
 from .errors import TorchShareError, WorkerError
 
 __all__ = ["per_host"]

@@ -14,7 +14,7 @@ import torchshare
 
 warnings.filterwarnings("ignore", message="Sparse ")
 
-from . import namespaces, parcels  # noqa: E402 - it makes sparse tensors
+from . import namespaces, samples  # noqa: E402 - it makes sparse tensors
 from .chain import ROLES, Chain  # noqa: E402
 from .crowd import Crowd  # noqa: E402
 from .processes import Failure, wait_for_the_dead  # noqa: E402
@@ -25,12 +25,12 @@ MIB = 1 << 20
 def soak(arguments: argparse.Namespace) -> tuple[int, int]:
     rng = random.Random(arguments.seed)
     # Every child inherits these, and dies holding them.
-    witnesses = [parcels.make(serial, rng) for serial in range(200)]
-    torchshare.share([tensor.detach() for parcel in witnesses for tensor in parcel.tensors])
+    witnesses = [samples.make(serial, rng) for serial in range(200)]
+    torchshare.share([tensor.detach() for sample in witnesses for tensor in sample.tensors])
     gc.freeze()  # a collection in a child would otherwise copy every page that holds an object of torch
     counts = (soak_queue if arguments.queue else soak_chains)(arguments, rng)
-    for parcel in witnesses:
-        parcel.verify()
+    for sample in witnesses:
+        sample.verify()
     return counts
 
 

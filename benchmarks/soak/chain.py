@@ -7,9 +7,9 @@ import queue
 import random
 from collections.abc import Iterator
 
-from . import parcels
-from .parcels import Parcel
+from . import samples
 from .processes import FORK, Failure, Watchdog, join, shared_numbers, start
+from .samples import Sample
 
 ROLES = ("sender", "relay", "receiver")
 _KEPT = 32
@@ -25,11 +25,11 @@ class Link:
         )
         self.sent, self.received, self.abandoned = (shared_numbers(1) for _ in range(3))
 
-    def send(self, parcel: Parcel) -> None:
+    def send(self, sample: Sample) -> None:
         if self.queue is None:
-            self.writer.send(tuple(parcel))
+            self.writer.send(tuple(sample))
         else:
-            self._put(tuple(parcel))
+            self._put(tuple(sample))
         self.sent[0] += 1
 
     def _put(self, message: object) -> None:
@@ -40,19 +40,19 @@ class Link:
         self.queue.cancel_join_thread()
         raise BrokenPipeError
 
-    def __iter__(self) -> Iterator[Parcel]:
+    def __iter__(self) -> Iterator[Sample]:
         for serial in itertools.count():
             try:
-                parcel = Parcel(*(self.queue.get() if self.queue else self.reader.recv()))
+                sample = Sample(*(self.queue.get() if self.queue else self.reader.recv()))
             except (EOFError, OSError) as error:
                 if isinstance(error, EOFError) or "end of file during message" in str(error):
                     return
                 raise
-            if parcel.serial != serial:
-                raise AssertionError(f"message {parcel.serial} came in the place of {serial}")
-            parcel.verify()
+            if sample.serial != serial:
+                raise AssertionError(f"message {sample.serial} came in the place of {serial}")
+            sample.verify()
             self.received[0] += 1
-            yield parcel
+            yield sample
 
 
 class Chain:
@@ -70,26 +70,26 @@ class Chain:
             link.writer.close()
 
     def _run(self, place: int, rng: random.Random) -> None:
-        kept = list[Parcel]()
+        kept = list[Sample]()
         for number, link in enumerate(self.links):
             if number != place:
                 link.writer.close()
             if number != place - 1:
                 link.reader.close()
-        fresh = (parcels.make(serial, rng) for serial in itertools.count())
+        fresh = (samples.make(serial, rng) for serial in itertools.count())
         source = (
             self.links[place - 1] if place else itertools.takewhile(lambda _: not self._stopping[0], fresh)
         )
         with contextlib.suppress(BrokenPipeError):
-            for parcel in source:
+            for sample in source:
                 if place < len(self.links):
-                    self.links[place].send(parcel)
+                    self.links[place].send(sample)
                 if rng.random() < 0.1:
-                    kept.append(parcel)
+                    kept.append(sample)
                 if len(kept) > _KEPT:
                     kept.pop(rng.randrange(_KEPT)).verify()
-        for parcel in kept:
-            parcel.verify()
+        for sample in kept:
+            sample.verify()
 
     @property
     def messages(self) -> int:

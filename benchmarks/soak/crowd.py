@@ -11,9 +11,9 @@ import numpy
 
 import torchshare
 
-from . import parcels
-from .parcels import Parcel
+from . import samples
 from .processes import Failure, Watchdog, join, shared_numbers, start, wait_for_the_dead
+from .samples import Sample
 
 MAXSIZE = 6
 _PRODUCERS = _CONSUMERS = 2
@@ -25,7 +25,7 @@ class Crowd:
     """The queue, its processes, and an account of each message. A replacement takes its victim's place."""
 
     def __init__(self, rng: random.Random, namespaces: float) -> None:
-        self.queue = torchshare.Queue[tuple[int, bytes, Parcel]](MAXSIZE)
+        self.queue = torchshare.Queue[tuple[int, bytes, Sample]](MAXSIZE)
         self._rng, self._namespaces = rng, namespaces
         self._blocks_before = torchshare.stats().blocks
         self._serials = shared_numbers(_PRODUCERS)  # No serial is given twice, even if its put was cut short.
@@ -46,23 +46,23 @@ class Crowd:
         while not self._stopping[place]:
             serials = range(self._serials[place], self._serials[place] + rng.randint(1, _LARGEST_BATCH))
             self._serials[place] = serials.stop
-            items = [(place, _filler(serial), parcels.make(serial, rng)) for serial in serials]
+            items = [(place, _filler(serial), samples.make(serial, rng)) for serial in serials]
             self.queue.put_many(items) if len(items) > 1 else self.queue.put(items[0])
             self._sent[place][serials.start : serials.stop] = b"\1" * len(items)
 
     def _consume(self, place: int, rng: random.Random) -> None:
         latest = [-1] * _PRODUCERS
-        for producer, filler, parcel in self._arrivals(place, rng):
-            if self._received[producer][parcel.serial] or parcel.serial <= latest[producer]:
-                raise AssertionError(f"message {parcel.serial} came twice, or out of order")
-            self._received[producer][parcel.serial], latest[producer] = 1, parcel.serial
+        for producer, filler, sample in self._arrivals(place, rng):
+            if self._received[producer][sample.serial] or sample.serial <= latest[producer]:
+                raise AssertionError(f"message {sample.serial} came twice, or out of order")
+            self._received[producer][sample.serial], latest[producer] = 1, sample.serial
             self._in_hand[place] -= 1
             self._counts[place] += 1
-            parcel.verify()
-            if filler != _filler(parcel.serial):
-                raise AssertionError(f"wrong bytes in the body of message {parcel.serial}")
+            sample.verify()
+            if filler != _filler(sample.serial):
+                raise AssertionError(f"wrong bytes in the body of message {sample.serial}")
 
-    def _arrivals(self, place: int, rng: random.Random) -> Iterator[tuple[int, bytes, Parcel]]:
+    def _arrivals(self, place: int, rng: random.Random) -> Iterator[tuple[int, bytes, Sample]]:
         while not (self._stopping[place] and self.queue.empty()):
             self._in_hand[place] = most = rng.choice([1, 1, _LARGEST_BATCH])
             try:

@@ -3,7 +3,7 @@
 import torch
 
 import torchshare
-from torchshare._commands.selftest.cuda.routes import Route
+from torchshare._commands.selftest.cuda.routes import CudaRoute
 
 
 def loss_of(model):
@@ -31,7 +31,7 @@ def main():
     momenta = [state["momentum_buffer"] for state in optimizer.state.values()]
     assert len(momenta) == 2
     for tensor in [*model.parameters(), *momenta, *results]:
-        Route.NATIVE.expect_memory(tensor)
+        CudaRoute.NATIVE.expect_memory(tensor)
 
 
 if __name__ == "__main__":

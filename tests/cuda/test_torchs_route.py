@@ -14,9 +14,9 @@ from torch.multiprocessing import reductions
 import torchshare
 from torchshare import TorchShareError, TorchShareWarning, cuda
 from torchshare._commands.selftest.cuda.harness import Peer
-from torchshare._commands.selftest.cuda.routes import Route
+from torchshare._commands.selftest.cuda.routes import CudaRoute
 from torchshare._compat.cuda import was_received
-from torchshare._layouts import buffers
+from torchshare._compat.layouts import buffers
 from torchshare.cuda import _allocation
 from torchshare.cuda._results import make_sends_outlive_this_process
 
@@ -188,7 +188,7 @@ class TestAnAttributeOfAnotherTensor:
         with pytest.warns(TorchShareWarning, match=f"'on_gpu'.*left out.*{reason}"):
             assert vars(pickle.loads(dumps(tensor))) == {"label": "kept"}
 
-    @pytest.mark.parametrize("route", Route)
+    @pytest.mark.parametrize("route", CudaRoute)
     @with_cuda_tensors
     def test_arrives_where_it_can(self, route):
         with peer() as receiver:
@@ -213,7 +213,7 @@ class TestAnAttributeOfAnotherTensor:
     def test_is_left_out_by_a_forked_sender(self):
         in_child(self.expect_left_out, with_attribute(ones()), "forked after CUDA")
 
-    @pytest.mark.parametrize("route", Route)
+    @pytest.mark.parametrize("route", CudaRoute)
     @with_cuda_tensors
     def test_is_left_out_by_a_forked_receiver(self, route):
         def receive():

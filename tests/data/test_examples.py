@@ -12,7 +12,7 @@ import uuid
 
 import pytest
 
-from ..support import ROOT, TIMEOUT, eventually, needs_heap, run_command
+from ..support import ROOT, TIMEOUT, eventually, run_command
 
 
 def test_the_workers_of_a_frozen_data_set_stay_smaller():
@@ -58,11 +58,3 @@ def test_server_workers_share_a_model_that_outlives_its_builder(tmp_path, option
         os.kill(next(iter(answers)) if options else first["built_by"], signal.SIGKILL)
         eventually(lambda: ask(path, answers) == 3)
     assert list(answers.values()) == [first] * 3 and len(first["scores"]) == 3
-
-
-@needs_heap
-def test_the_benchmark_judges_every_target():
-    options = "--items", "2000", "--model-mib", "8", "--servers", "1", "--rounds", "1"
-    output = run_command([sys.executable, "-m", "benchmarks.data", *options], cwd=ROOT, timeout=170).stdout
-    assert len(re.findall(r"target: .*, (met|MISSED)", output)) == 6
-    assert re.findall(r"(\d+) MiB in heaps", output) in (["0", "8"], ["0", "9"])

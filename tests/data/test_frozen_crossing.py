@@ -14,7 +14,7 @@ from torchshare import freeze
 from torchshare._data.encoding import encode_for
 from torchshare._data.parcels import Parcel, pack
 from torchshare._message import Route
-from torchshare._reducers.by_value import ByValue
+from torchshare._reducers.callables.by_value import ByValue
 
 from ..support import TIMEOUT, Peer, needs_heap, run_script, settled
 from .test_freeze import ARRAYS, EQUAL_KEYS

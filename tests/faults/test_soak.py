@@ -9,13 +9,13 @@ pytestmark = needs_heap
 
 SOAK = """
 import multiprocessing.connection, random, sys, torch, torchshare
-from benchmarks.soak import __main__ as soak, chain, crowd, parcels
+from benchmarks.soak import __main__ as soak, chain, crowd, samples
 {}
 sys.exit(soak.main())
 """
 FAULTS = {
-    "wrong bytes": "make = parcels.make\n"
-    "parcels.make = lambda *a: make(*a)._replace(tensors=[torch.ones(1)])",
+    "wrong bytes": "make = samples.make\n"
+    "samples.make = lambda *a: make(*a)._replace(tensors=[torch.ones(1)])",
     "came in the place of": "send = chain.Link.send\n"
     "chain.Link.send = lambda s, p: p.serial == 9 or send(s, p)",
     "messages were sent, and": "send = chain.Link.send\n"

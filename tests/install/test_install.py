@@ -140,6 +140,6 @@ def test_a_free_threaded_python_installs_it_and_is_told_why_there_is_no_heap(dis
     python = other_python(tmp_path, "python=3.14", "python-freethreading")
     run(python, "-m", "pip", "install", "--no-deps", "--no-cache-dir", dist[0], cwd=tmp_path)
     # This Python has no torch, so the file that doctor takes its reason from is run by itself.
-    (extension,) = tmp_path.glob("python/lib/python3.14t/site-packages/torchshare/_extension.py")
+    (extension,) = tmp_path.glob("python/lib/python3.14t/site-packages/torchshare/_system/extension.py")
     reason = run(python, "-c", f"import runpy; print(runpy.run_path('{extension}')['missing'])", cwd=tmp_path)
     assert reason.startswith("this Python is free-threaded")

@@ -165,3 +165,14 @@ def test_another_program_uses_both_ends_and_its_tensors_can_be_sent_on():
         sys.executable,
     )
     assert (result.stdout, result.stderr) == ("[2.0, 2.0, 2.0] 100000.0 0\n", "")
+
+
+def test_it_works_after_uninstall():
+    script = """
+        import torch, torchshare
+        queue = torchshare.Queue()
+        torchshare.uninstall()
+        queue.put([queue, torch.ones(1)])
+        print(queue.get()[1])
+    """
+    assert run_script(script).stdout == "tensor([1.])\n"

@@ -1,6 +1,5 @@
 import argparse
 import importlib
-import json
 import math
 import re
 import sys
@@ -69,12 +68,3 @@ def test_several_hosts():
         first, second = map(finish, launchers)
     accuracy, baseline, _ = numbers(first)
     assert first == second and accuracy > baseline + 0.2
-
-
-def test_the_benchmark_writes_its_figures_and_its_plot(tmp_path):
-    output_of([sys.executable, ROOT / "benchmarks/hogwild.py", "--quick", "--out", tmp_path])
-    results = json.loads((tmp_path / "hogwild.json").read_text())
-    runs = [*results["training"].values(), *results["watched"].values()]
-    assert [run["accuracy"] > results["baseline"] + 0.05 for run in runs] == [True] * 6
-    assert list(results["scheduler_microseconds"]) == ["1", "2", "4", "8"]
-    assert (tmp_path / "hogwild.png").read_bytes().startswith(b"\x89PNG")

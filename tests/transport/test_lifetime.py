@@ -110,11 +110,11 @@ def test_an_end_inside_an_unread_message_keeps_its_messages():
     child.start()
     reader, writer = fork.Pipe(False)
     writer.send(sample())
-    parcel = ForkingPickler.dumps(reader)
+    pickled = ForkingPickler.dumps(reader)
     reader.close()
     churn()
     control.send("go")
-    control.send_bytes(parcel)
+    control.send_bytes(pickled)
     assert control.recv()
     child.join(TIMEOUT)
 

@@ -15,10 +15,10 @@ from multiprocessing import connection
 from typing import TYPE_CHECKING, Any
 
 from .. import _message
-from .._extension import native
 from .._heap import family
 from .._message import Message, Route
 from .._reducers import Reduced
+from .._system.extension import native
 from ..errors import TorchShareError
 from . import routes, sending
 from .routes import ROUTE

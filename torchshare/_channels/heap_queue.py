@@ -15,11 +15,11 @@ from queue import Full
 from typing import TYPE_CHECKING, Any, Generic, Protocol, Self, TypeVar
 
 from .. import _message
-from .._extension import native
 from .._heap import family
 from .._message import Message, Route
 from .._reducers import Reduced
 from .._system import interrupts
+from .._system.extension import native
 from ..errors import TorchShareError
 from .piped_queue import PipedTransport
 from .sending import encode

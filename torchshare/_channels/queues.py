@@ -15,9 +15,9 @@ from queue import Empty, Full
 from typing import Any
 
 from .. import _diagnose
-from .._extension import native
 from .._message import Message, Route
 from .._system import interrupts
+from .._system.extension import native
 from ..errors import TorchShareError
 from . import connections, routes, sending
 from .feeder import REPORTS_BY_PRINTING

@@ -8,9 +8,9 @@ import stat
 from multiprocessing.connection import Connection
 from typing import Any
 
-from .._extension import native
 from .._message import Route
 from .._system import interrupts
+from .._system.extension import native
 
 ROUTE = "_torchshare_route"
 

@@ -16,12 +16,12 @@ from typing import Any
 from torch import Tensor, UntypedStorage
 from torch.nn import Module, RNNBase
 
-from .._extension import native
 from .._heap import family
 from .._reducers import kinds, live, module, storage, tensor
 from .._reducers.local import Local
 from .._reducers.table import registered
 from .._system import interrupts
+from .._system.extension import native
 from ..errors import TorchShareError
 
 SKIP, REPORT, OPEN_ITEMS, OPEN_ATTRIBUTES = range(4)
@@ -137,7 +137,7 @@ def prepare(found: Found, carrier: Any, *, refuse: bool, waits: bool) -> Any:
                     and item.device.type == "cpu"
                     and registered.get(UntypedStorage) is storage.reduce_storage
                 ):
-                    storage.share(item)
+                    storage.make_shared(item)
             except RuntimeError as error:  # Any other than ours is a failure of torch's transport.
                 interrupts.reraise(error)
                 if may_raise and isinstance(error, TorchShareError):

@@ -26,12 +26,13 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from .. import _diagnose
-from .._extension import native
 from .._heap import family, kept
 from .._message import Message, Route, during, make_reachable, thread
-from .._reducers import arrays, dense, sparse, tensor, trailer
+from .._reducers import arrays, dense, sparse, tensor
+from .._reducers.callables import trailer
 from .._reducers.table import Table, registered
 from .._system import interrupts
+from .._system.extension import native
 from . import envelope, routes, scan
 
 
@@ -54,9 +55,9 @@ _methods_of = operator.itemgetter("__init__", "dump", "dumps")
 
 def is_ours(pickler: Any) -> bool:
     """Whether the program has left ForkingPickler in its place, and has not changed how it works."""
-    standard = (
-        pickler is ForkingPickler and _PICKLER["loads"] is _loads and "reducer_override" not in _PICKLER
-    )
+    if pickler is not ForkingPickler or "dump" not in _PICKLER:  # uninstall() takes that method away.
+        return False
+    standard = _PICKLER["loads"] is _loads and "reducer_override" not in _PICKLER
     return standard and routes.are_untouched(_methods_of(_PICKLER))
 
 

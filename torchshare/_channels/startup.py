@@ -15,7 +15,7 @@ from .. import _config
 from .._heap import family
 from .._message import BARE, Message, Route, during, thread
 from .._reducers import Reduced
-from .._reducers.start_data import StartPickler
+from .._reducers.callables.start_data import StartPickler
 from ..errors import TorchShareError
 
 _SEAT = "_torchshare_seat"

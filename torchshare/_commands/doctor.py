@@ -11,9 +11,9 @@ import torch
 from .. import __version__
 from .._compat import probes
 from .._config import options
-from .._extension import native
 from .._heap import api, family
 from .._patches import reducers, table
+from .._system.extension import native
 
 
 def report() -> str:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import UntypedStorage
 
-from .._extension import native
+from .._system.extension import native
 
 Swap = Callable[[UntypedStorage, UntypedStorage], object]
 

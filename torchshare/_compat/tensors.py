@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.autograd import forward_ad
 
-from .._extension import native
+from .._system.extension import native
 from . import probes
 from .storages import swap
 

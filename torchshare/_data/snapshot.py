@@ -11,7 +11,7 @@ from torch import UntypedStorage
 
 from .._heap import storages
 from .._reducers import Reduced
-from .._reducers.by_value import ByValue
+from .._reducers.callables.by_value import ByValue
 from .._reducers.frozen import Memory
 from ..errors import TorchShareError
 from .encoding import encode_and_hold
@@ -37,7 +37,7 @@ class Snapshot(NamedTuple):
 
 def take(value: object) -> Snapshot:
     """Take a snapshot of `value`, which moves its tensors to shared memory."""
-    from .._reducers.code import ValuePickler
+    from .._reducers.callables.code import ValuePickler
 
     listed: list[UntypedStorage] = []
 

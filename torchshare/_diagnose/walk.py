@@ -16,8 +16,9 @@ from torch.nn import Module
 
 from .. import _message
 from .._message import Message
-from .._reducers import ATOMS, attributes, hooks, live, rehearsal
-from .._reducers.by_value import ByValue
+from .._reducers import ATOMS, attributes, live, rehearsal
+from .._reducers.callables import hooks
+from .._reducers.callables.by_value import ByValue
 from .._reducers.table import Table
 from .._system import interrupts
 
@@ -150,7 +151,7 @@ class Walk:
                 yield location.child(hook, step, optional=True), error, hooks.REMEDY
 
     def _failure_by_value(self, obj: object) -> Exception | None:
-        from .._reducers.code import ValuePickler
+        from .._reducers.callables.code import ValuePickler
 
         self.seen.pop(id(obj), None)  # what has been seen is not tried again
         with _message.during(self.message):

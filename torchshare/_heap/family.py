@@ -16,11 +16,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .. import _config, _extension
+from .. import _config
 from .._compat import probes, storages
 from .._config import options
-from .._extension import native
-from .._system import forks
+from .._system import extension, forks
+from .._system.extension import native
 from ..errors import TorchShareError
 from . import foreign
 
@@ -33,7 +33,7 @@ START = "_torchshare_start"
 _lock = forks.lock()
 _home: Heap | None = None
 _obstacle: str | None = None  # why this process cannot have a heap
-_others: dict[int, Heap] = {} if _extension.missing else native.other_heaps
+_others: dict[int, Heap] = {} if extension.missing else native.other_heaps
 _seat: int | None = None
 
 
@@ -111,8 +111,8 @@ def _settle() -> None:
 
 
 def _find_obstacle() -> str | None:
-    if _extension.missing:
-        return _extension.missing
+    if extension.missing:
+        return extension.missing
     if not os.path.isdir("/proc/self/fd"):
         return "/proc is not mounted"
     if reason := probes.why_not("heap"):
@@ -133,12 +133,12 @@ def redeem(ticket: bytes) -> Hold:
 def cannot_read() -> TorchShareError:
     return TorchShareError(
         f"This message holds a tensor in torchshare's heap, which this process cannot read: "
-        f"{_extension.missing}. Or set TORCHSHARE_TRANSPORT=torch for the sender."
+        f"{extension.missing}. Or set TORCHSHARE_TRANSPORT=torch for the sender."
     )
 
 
 def _heap_of(ticket: bytes) -> Heap:
-    if _extension.missing:
+    if extension.missing:
         raise cannot_read()
     origin = foreign.Origin(*native.origin(ticket))
     with _lock:

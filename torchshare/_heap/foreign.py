@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable, Generator, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
-from .._extension import native
+from .._system.extension import native
 from ..errors import MessageExpired, TorchShareError
 
 if TYPE_CHECKING:

@@ -20,10 +20,10 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from .._compat import tensors
+from .._compat.layouts import SPARSE, buffers
 from .._compat.tensors import references
-from .._extension import native
-from .._layouts import SPARSE, buffers
 from .._system import forks, interrupts
+from .._system.extension import native
 
 _KEPT = "_torchshare_kept"  # csrc/python/storages.cpp sets this attribute of a storage.
 _LEAST_BYTES = 32 << 20

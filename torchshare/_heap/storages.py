@@ -14,8 +14,8 @@ from torch import Tensor, UntypedStorage
 
 from .._compat.tensors import shared_by_torch
 from .._config import options
-from .._extension import native
 from .._system import interrupts
+from .._system.extension import native
 from ..errors import TorchShareError
 from . import family, kept
 
@@ -43,7 +43,7 @@ def is_private_file(storage: UntypedStorage) -> bool:
         return False  # It is not a mapping that has a descriptor.
 
 
-def share(storage: UntypedStorage, tensor: Tensor | None = None) -> Hold | None:
+def move_in(storage: UntypedStorage, tensor: Tensor | None = None) -> Hold | None:
     """Move a CPU storage into the heap, views and all, unless it is there. `tensor` is a view of it.
 
     Returns its block, or None if it is empty, torch has shared it, or this process has no heap.

@@ -6,8 +6,7 @@ that a `Patch` names takes the stock attribute and returns its replacement.
 
 import gc
 
-from .. import _sparse_step
-from .._heap import family
+from .._heap import family, sparse_step
 from .._reducers import storage as storage_reducer
 from .._system.forks import lock
 from . import storage, table, tensor
@@ -41,7 +40,7 @@ def uninstall() -> None:
             if any(heap.in_use() for heap in family.heaps()):
                 _guard_blocks()
             else:
-                _sparse_step.unwatch_all()
+                sparse_step.unwatch_all()
                 storage_reducer.on_block.append(_guard_blocks)
 
 

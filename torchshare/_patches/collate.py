@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._layouts import BY_ROW, SPARSE, buffers
+from .._compat.layouts import BY_ROW, SPARSE, buffers
 from ..errors import TorchShareError
 from .installation import Action, Feature, Patch, Undo
 

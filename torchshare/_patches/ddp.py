@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn import Module
 
-from .._layouts import SPARSE, buffers
+from .._compat.layouts import SPARSE, buffers
 from ..errors import TorchShareError
 from .installation import Feature, Patch
 

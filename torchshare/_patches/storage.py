@@ -23,7 +23,7 @@ def share_memory(stock: Method) -> Method:
     def share_memory_(self: UntypedStorage, *args: Any, **kwargs: Any) -> UntypedStorage:
         if args or kwargs or reducers.storages_go_elsewhere():
             return stock(self, *args, **kwargs)
-        reducer.share(self)
+        reducer.make_shared(self)
         kept.review_if_due()
         return self
 
@@ -70,7 +70,7 @@ def resize(stock: Method) -> Method:
 def leave_heap(stock: Method) -> Method:
     """For the private methods that copy a storage into torch's shared memory."""
 
-    def share(self: UntypedStorage, *args: Any, **kwargs: Any) -> Any:
+    def guarded(self: UntypedStorage, *args: Any, **kwargs: Any) -> Any:
         block = storages.block_of(self)
         if block is not None and not block.alone():
             raise TorchShareError(
@@ -80,7 +80,7 @@ def leave_heap(stock: Method) -> Method:
             )
         return stock(self, *args, **kwargs)
 
-    return share
+    return guarded
 
 
 # While a block lives, this stays even after uninstall(), since torch would end its sharing in silence.

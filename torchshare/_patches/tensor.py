@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 from torch.overrides import has_torch_function_unary
 
-from .. import _sparse_step
-from .._heap import storages
-from .._layouts import SPARSE, buffers
-from .._reducers import hooks, wrapper
+from .._compat.layouts import SPARSE, buffers
+from .._heap import sparse_step, storages
+from .._reducers import wrapper
+from .._reducers.callables import hooks
 from .._reducers.tensor import watch_if_trained
 from . import reducers
 from .installation import Action, Feature, Patch, Undo
@@ -37,7 +37,7 @@ def share_memory(stock: Method) -> Method:
             plain = type(self) in (Tensor, Parameter) and self.is_cpu and self.layout is torch.strided
             if plain and not reducers.storages_go_elsewhere():
                 # Given the tensor, this can tell that no array points into the old buffer, and frees that.
-                storages.share(self.untyped_storage(), self)
+                storages.move_in(self.untyped_storage(), self)
             return stock(self, *args, **kwargs)
         for part in parts:
             part.share_memory_(*args, **kwargs)
@@ -108,9 +108,9 @@ RESIZING = Feature(
 FEATURES = [
     RESIZING,
     Feature(
-        _sparse_step.FEATURE,
+        sparse_step.FEATURE,
         # They outlast uninstall() for as long as any tensor is in the heap.
-        [Action("hooks on all optimizers' steps, once a sparse Parameter is shared", _sparse_step.allow)],
+        [Action("hooks on all optimizers' steps, once a sparse Parameter is shared", sparse_step.allow)],
     ),
     Feature(
         "sharing tensors",

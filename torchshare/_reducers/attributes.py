@@ -10,7 +10,8 @@ from torch.nn import Parameter
 
 from .. import _message
 from .._message import Message
-from . import ATOMS, devices, hooks, plain
+from . import ATOMS, devices, plain
+from .callables import hooks
 
 REMEDY = "Delete it before sending, make it picklable, or wrap it in torchshare.Local(factory)."
 

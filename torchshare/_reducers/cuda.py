@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from .._compat.cuda import was_received
-from .._layouts import buffers
+from .._compat.layouts import buffers
 from .._message import Message
 from ..cuda import _allocation, _driver, _ipc, _move, _results, _storages
 from ..errors import TorchShareError

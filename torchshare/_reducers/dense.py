@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from .._compat.tensors import DLPACK_TYPES, DTYPE_NAMES
-from .._extension import native
 from .._heap import family, storages
 from .._message import Message
+from .._system.extension import native
 from ..errors import TorchShareError
 from .storage import make_storage, on_block
 
@@ -23,7 +23,7 @@ def describe(tensor: Tensor, message: Message) -> View:
     source: Any = tensor.untyped_storage()
     block = None
     if tensor.is_cpu and not (message.dry or message.route.remote):
-        block = storages.share(source, tensor)
+        block = storages.move_in(source, tensor)
     if block is not None:
         source = message.issue(block)  # This spares the pickler a second reducer.
     elif source.nbytes() == 0 and tensor.numel() and not tensor.is_meta:

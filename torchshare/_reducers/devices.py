@@ -15,7 +15,7 @@ from torch import Tensor, UntypedStorage
 from torch.multiprocessing import reductions
 from torch.nn import Parameter
 
-from .._layouts import buffers
+from .._compat.layouts import buffers
 from .._message import Message
 from ..errors import TorchShareError
 from . import Reduced

@@ -11,7 +11,8 @@ from torch.nn.parameter import UninitializedTensorMixin  # type: ignore[attr-def
 from torch.utils.hooks import RemovableHandle
 
 from .._compat import probes
-from . import Reducer, arrays, hooks, live, local, module, quantized, storage, tensor, uninitialized
+from . import Reducer, arrays, live, local, module, quantized, storage, tensor, uninitialized
+from .callables import hooks
 
 # These are registered with ForkingPickler, in the place of torch's own.
 EXACT: dict[type, Reducer] = {

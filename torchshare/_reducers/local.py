@@ -13,7 +13,8 @@ from typing import Any, Generic, TypeVar, final
 from .. import _message
 from .._system import forks
 from ..errors import TorchShareError
-from . import Reduced, hooks
+from . import Reduced
+from .callables import hooks
 
 T = TypeVar("T")
 

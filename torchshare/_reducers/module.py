@@ -15,7 +15,8 @@ from .. import _message
 from .._config import options
 from .._message import Message
 from ..errors import TorchShareError
-from . import Reduced, hooks, plain
+from . import Reduced, plain
+from .callables import hooks
 
 _HOOK_OPTIONS = (
     "_forward_pre_hooks_with_kwargs",

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._compat.layouts import buffers
 from .._compat.tensors import SPARSE_LAYOUTS
-from .._layouts import buffers
 from .._message import Message
 from . import Reduced
 from .dense import describe, make_dense, make_plain

@@ -22,10 +22,10 @@ _torch_share = UntypedStorage.share_memory_
 on_block: list[Callable[[], None]] = []
 
 
-def share(storage: UntypedStorage, tensor: Tensor | None = None) -> None:
+def make_shared(storage: UntypedStorage, tensor: Tensor | None = None) -> None:
     """Put a storage into shared memory in place, by the transport that this process has."""
     if storage.device.type == "cpu":
-        if storages.share(storage, tensor) is not None or storage.filename is not None:
+        if storages.move_in(storage, tensor) is not None or storage.filename is not None:
             return
         if storage.nbytes() == 0:
             storages.mark_empty(storage)
@@ -56,7 +56,7 @@ def reduce_storage(storage: UntypedStorage) -> Reduced:
         return mapped_file.reduce_file(storage)
     if message.dry:
         return make_empty, ()
-    share(storage)
+    make_shared(storage)
     block = storages.block_of(storage)
     if block is not None:
         return make_storage, (message.issue(block),)

@@ -11,7 +11,7 @@ import pickle
 from multiprocessing.reduction import ForkingPickler
 from operator import attrgetter, methodcaller
 
-from .._extension import native
+from .._system.extension import native
 from . import Reducer, kinds
 
 registered: dict[type, Reducer] = getattr(ForkingPickler, "_extra_reducers", {})

@@ -7,13 +7,15 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.nn.parameter import Parameter
 
-from .. import _message, _sparse_step
+from .. import _message
+from .._compat.layouts import SPARSE, buffers
 from .._compat.torch_names import DisableTorchFunctionSubclass
-from .._layouts import SPARSE, buffers
+from .._heap import sparse_step
 from .._message import Message
 from ..errors import TorchShareError
-from . import Reduced, attributes, devices, hooks, nested, parameter_class, quantized, sparse, wrapper
+from . import Reduced, attributes, devices, nested, parameter_class, quantized, sparse, wrapper
 from . import storage as _storage
+from .callables import hooks
 from .dense import describe, make_dense
 
 _STOCK_REDUCE_EX = (Tensor.__reduce_ex__, Parameter.__reduce_ex__, torch.nn.UninitializedBuffer.__reduce_ex__)
@@ -124,7 +126,7 @@ def set_state(tensor: Tensor, state: tuple[Any, Any]) -> None:
 
 def watch_if_trained(tensor: Tensor) -> None:
     if tensor.is_sparse and tensor.is_leaf and (tensor.requires_grad or isinstance(tensor, Parameter)):
-        _sparse_step.watch(tensor)
+        sparse_step.watch(tensor)
 
 
 def share_ahead(tensor: Tensor, refuse: bool, move: bool) -> None:
@@ -139,4 +141,4 @@ def share_ahead(tensor: Tensor, refuse: bool, move: bool) -> None:
             return
         _refuse_by_name(tensor)
         for part in buffers(tensor) if move else ():
-            _storage.share(part.untyped_storage(), part)
+            _storage.make_shared(part.untyped_storage(), part)

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from .. import _message
 from .._compat.torch_names import DisableTorchFunctionSubclass
-from . import attributes, hooks
+from . import attributes
+from .callables import hooks
 from .tensor import reduces_itself, set_state
 
 

@@ -19,7 +19,7 @@ from typing import Any
 
 import torch
 
-from .._extension import native
+from .extension import native
 from .mappings import Mappings
 
 _PAUSE_SOFT = 1

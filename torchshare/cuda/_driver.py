@@ -7,9 +7,9 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from .. import _extension
 from .._compat import probes
 from .._compat.cuda import is_in_bad_fork
+from .._system import extension as _extension
 from ..errors import TorchShareError
 
 DeviceLike = torch.device | str | int | None

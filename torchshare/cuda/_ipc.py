@@ -1,7 +1,7 @@
 """Torch's own route, for memory from its allocator.
 
 The memory is exported and opened by the functions that `torch.multiprocessing.reductions` holds at that
-moment. A parcel adds what they lack: the GPU's UUID, and the way back into the process that sent it.
+moment. A shipment adds what they lack: the GPU's UUID, and the way back into the process that sent it.
 
 Each export makes a counter in shared memory, set to one. While a counter is above zero, the sender's torch
 keeps the memory even if the storage is dropped. Torch counts down what it opens. An export that never
@@ -19,7 +19,7 @@ from torch.multiprocessing import reductions
 
 from .. import _message
 from .._compat import cuda as torch_ipc
-from .._layouts import buffers
+from .._compat.layouts import buffers
 from ..errors import TorchShareError
 from . import _allocation, _driver, _identity
 from ._identity import Place
@@ -32,7 +32,7 @@ class Gpu(NamedTuple):
     ordinal: int  # in the sender
 
 
-class Parcel(NamedTuple):
+class Shipment(NamedTuple):
     place: Place
     gpu: Gpu
     rebuild: Callable[..., Tensor]
@@ -61,39 +61,39 @@ def try_export(storage: UntypedStorage) -> None:
     _count_down(reductions.reduce_tensor(as_bytes(storage))[1])
 
 
-def send(storage: UntypedStorage) -> Parcel:
+def send(storage: UntypedStorage) -> Shipment:
     rebuild, arguments = reduce_tensor(as_bytes(storage))
     place = _place_of(storage)
     with _identity.lock:
         _identity.remember(place, storage)
-    return Parcel(place, gpu_of(storage), rebuild, arguments)
+    return Shipment(place, gpu_of(storage), rebuild, arguments)
 
 
-def receive(parcel: Parcel) -> UntypedStorage:
+def receive(shipment: Shipment) -> UntypedStorage:
     try:
-        device = device_of(parcel.gpu)
+        device = device_of(shipment.gpu)
     except TorchShareError:
-        _count_down(parcel.arguments)
+        _count_down(shipment.arguments)
         raise
-    arguments = parcel.arguments
+    arguments = shipment.arguments
     if export := torch_ipc.export_in(arguments):
-        if parcel.place.owner == _allocation.process_name():
-            return _take_back(parcel.place, device, export)
+        if shipment.place.owner == _allocation.process_name():
+            return _take_back(shipment.place, device, export)
         if isinstance(export.device, int):
             arguments = export._replace(device=device.index)
     try:
-        return parcel.rebuild(*arguments).untyped_storage()
+        return shipment.rebuild(*arguments).untyped_storage()
     except RuntimeError as error:
         raise TorchShareError(
             "Cannot receive a CUDA tensor through torch's IPC. The likely causes are that its sender has "
             "ended (keep it alive, or have it call torchshare.cuda.share first), or that this process does "
-            f"not see GPU-{parcel.gpu.uuid} (add it to CUDA_VISIBLE_DEVICES). Torch says: {error}"
+            f"not see GPU-{shipment.gpu.uuid} (add it to CUDA_VISIBLE_DEVICES). Torch says: {error}"
         ) from error
 
 
-def receive_copy(parcel: Parcel) -> UntypedStorage:
+def receive_copy(shipment: Shipment) -> UntypedStorage:
     """Return a private copy, which is complete by the time that the sender may end."""
-    original = as_bytes(receive(parcel))
+    original = as_bytes(receive(shipment))
     copy = original.clone()
     torch.cuda.synchronize(copy.device)
     return copy.untyped_storage()

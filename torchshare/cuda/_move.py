@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator, Mapping, Set, ValuesView
 import torch
 
 from .._compat import storages as torch_storages
+from .._compat.layouts import buffers
 from .._config import options
-from .._layouts import buffers
 from ..errors import TorchShareError, TorchShareWarning
 from . import _allocation, _driver, _identity, _ipc, _storages
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from ..._channels.heap_queue import Queue
+from ..._compat.layouts import SPARSE, buffers
 from ..._heap.api import stats
-from ..._layouts import SPARSE, buffers
 from ..._training import Worker, hogwild
 
 _TIMEOUT_S = 120

@@ -12,8 +12,8 @@ from typing import Any, Protocol
 
 import torch
 
-from ..._layouts import values_of
-from ..._sparse_step import exact_addends
+from ..._compat.layouts import values_of
+from ..._heap.sparse_step import exact_addends
 
 _SCAN_ELEMENTS = 1 << 22
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim import Optimizer
 
-from ..._layouts import values_of
+from ..._compat.layouts import values_of
 from ...errors import TorchShareError, TorchShareWarning
 from . import loose_state, optimizer_state
 from .contents import Contents, contents_of, modules_of, parameters_of

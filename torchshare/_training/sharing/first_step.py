@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.optim import ASGD, SGD, Optimizer, RMSprop, Rprop
 
-from ..._layouts import values_of
+from ..._compat.layouts import values_of
 
 _MOMENTUM = "momentum_buffer"
 

@@ -8,9 +8,10 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from ... import _sparse_step, cuda
+from ... import cuda
 from ..._compat import probes
-from ..._layouts import values_of
+from ..._compat.layouts import values_of
+from ..._heap import sparse_step
 from ...cuda import _driver
 from ...errors import TorchShareError, TorchShareWarning
 from . import first_step, optimizer_state
@@ -69,7 +70,7 @@ def prepare_steps(tensors: Iterable[torch.Tensor], optimizers: Iterable[Optimize
     """Set up what this process needs to step shared tensors correctly."""
     for tensor in tensors:
         if tensor.layout != torch.strided and tensor.requires_grad:
-            _sparse_step.insist(tensor)
+            sparse_step.insist(tensor)
     for optimizer in optimizers:
         first_step.attach(optimizer)
 

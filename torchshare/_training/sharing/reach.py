@@ -15,10 +15,10 @@ from torch import nn
 from torch.optim import LBFGS, Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from ..._reducers.code import ValuePickler
-from ..._reducers.namespaces import global_names, main_globals
+from ..._reducers.callables.code import ValuePickler
+from ..._reducers.callables.namespaces import global_names, main_globals
+from ..._reducers.callables.script import MAIN
 from ..._reducers.rehearsal import Sink
-from ..._reducers.script import MAIN
 from .contents import Contents, Item, contents_of, items_of, parameters_of, walk
 
 _LARGEST_CONTAINER = 64  # a larger one may be a whole dataset

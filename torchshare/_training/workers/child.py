@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 
-from ..._reducers.by_value import ByValue
+from ..._reducers.callables.by_value import ByValue
 from ...cuda._results import make_sends_outlive_this_process
 from ..sharing import optimizer_extras, reach
 from ..sharing.audit import WorkerAudit

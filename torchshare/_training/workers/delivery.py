@@ -20,7 +20,7 @@ from ... import _diagnose, _message
 from ..._channels.connections import read_to_load
 from ..._patches import reducers
 from ..._reducers import Reduced
-from ..._reducers.by_value import ByValue
+from ..._reducers.callables.by_value import ByValue
 from .protocol import Job, WantsJob
 
 

@@ -27,7 +27,7 @@ HeapObject* as_heap(PyObject* self) { return reinterpret_cast<HeapObject*>(self)
 
 // The block of a strided tensor, or None.
 Owned share_tensor(PyObject* heap, PyObject* tensor) {
-  return share(as_heap(heap), call(torch().untyped_storage, tensor), tensor);
+  return block_for(as_heap(heap), call(torch().untyped_storage, tensor), tensor);
 }
 
 Owned sizes_of(PyObject* tensor) {

@@ -215,7 +215,7 @@ PyMethodDef storage_functions[] = {
 
 }  // namespace
 
-Owned share(HeapObject* heap, PyObject* storage, PyObject* tensor) { return move_in(heap, storage, tensor, false); }
+Owned block_for(HeapObject* heap, PyObject* storage, PyObject* tensor) { return move_in(heap, storage, tensor, false); }
 
 int add_storages(PyObject* module) { return PyModule_AddFunctions(module, storage_functions); }
 

@@ -9,7 +9,7 @@ inline HoldObject* as_hold(PyObject* self) { return reinterpret_cast<HoldObject*
 
 // The block of `storage`, which is moved there if need be. `tensor` is a view of it, or None. The result is
 // None for a storage that is empty, has no memory or is shared by torch.
-Owned share(HeapObject* heap, PyObject* storage, PyObject* tensor);
+Owned block_for(HeapObject* heap, PyObject* storage, PyObject* tensor);
 
 // An owner for `other`, which is about to get the memory of `storage` (kept.cpp). It runs no Python.
 Owned make_kept(PyObject* other, PyObject* storage, uint64_t length, PyObject* tensor);

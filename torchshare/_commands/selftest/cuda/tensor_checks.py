@@ -17,7 +17,7 @@ from .... import cuda
 from . import raw
 from .harness import Peer, expect, expect_fork_refusal, expect_refusal, reverse_devices
 from .loader_check import pinned_batches
-from .routes import Route, expect_arrivals
+from .routes import CudaRoute, expect_arrivals
 
 
 def _ramp(*shape: int) -> torch.Tensor:
@@ -29,7 +29,7 @@ def _add(tensor: torch.Tensor, amount: float) -> None:
     torch.cuda.synchronize(tensor.device)
 
 
-def _both_directions(route: Route, peer: Peer) -> None:
+def _both_directions(route: CudaRoute, peer: Peer) -> None:
     tensor = route(_ramp(3))
     peer.keep(tensor=tensor)
     expect("the values that arrive", peer.call(lambda kept: kept.tensor.tolist()), [0, 1, 2])
@@ -39,7 +39,7 @@ def _both_directions(route: Route, peer: Peer) -> None:
     expect("the sender's write", peer.call(lambda kept: kept.tensor.tolist()), [20, 21, 22])
 
 
-def _views(route: Route, peer: Peer) -> None:
+def _views(route: CudaRoute, peer: Peer) -> None:
     base = _ramp(2, 3)
     base, column = route([base, base[:, 1]])
     peer.keep(base=base)
@@ -56,14 +56,14 @@ def _gradient(_: object, parameter: torch.Tensor) -> tuple[type, list[float]]:
     return type(parameter), parameter.grad.tolist()
 
 
-def _hooked_parameter(route: Route, peer: Peer) -> None:
+def _hooked_parameter(route: CudaRoute, peer: Peer) -> None:
     parameter = route(torch.nn.Parameter(_ramp(2)))
     parameter.register_hook(lambda gradient: gradient * 3)
     expect("the type and the gradient", peer.call(_gradient, parameter), (torch.nn.Parameter, [3, 3]))
     expect_refusal("detach()", lambda: peer.keep(result=parameter * 2))
 
 
-def _sparse(layout: torch.layout, route: Route, peer: Peer) -> None:
+def _sparse(layout: torch.layout, route: CudaRoute, peer: Peer) -> None:
     tensor = route(torch.tensor([[0.0, 1], [2, 0]]).to_sparse(layout=layout).to("cuda:0"))
     peer.keep(tensor=tensor)
     peer.call(lambda kept: _add(kept.tensor.values(), 10))
@@ -76,7 +76,7 @@ def _as_floats(storage: torch.UntypedStorage) -> torch.Tensor:
     return torch.empty(0, device=storage.device).set_(storage, 0, (storage.nbytes() // 4,), (1,))
 
 
-def _bare_storage(route: Route, peer: Peer) -> None:
+def _bare_storage(route: CudaRoute, peer: Peer) -> None:
     tensor = route(_ramp(2))
     peer.call(lambda _, storage: _add(_as_floats(storage), 10), tensor.untyped_storage())
     expect("a write through the storage", tensor.tolist(), [10, 11])
@@ -84,7 +84,7 @@ def _bare_storage(route: Route, peer: Peer) -> None:
     expect("an empty tensor", peer.call(lambda _, it: (str(it.device), it.numel()), nothing), ("cuda:0", 0))
 
 
-def _back_to_sender(route: Route, _: Peer) -> None:
+def _back_to_sender(route: CudaRoute, _: Peer) -> None:
     ours, theirs = torch.multiprocessing.Pipe()
     with ours, theirs:
         tensor = route(_ramp(2))
@@ -95,7 +95,7 @@ def _back_to_sender(route: Route, _: Peer) -> None:
         expect("a tensor that its sender dropped", theirs.recv().tolist(), [0, 1])
 
 
-def _reordered_devices(route: Route, peer: Peer) -> None:
+def _reordered_devices(route: CudaRoute, peer: Peer) -> None:
     ordinal = reverse_devices(peer)
     found = peer.call(
         lambda _, it: (it.device.index, it.tolist(), it[::2].to("cuda:0").tolist()), route(_ramp(3))
@@ -103,20 +103,20 @@ def _reordered_devices(route: Route, peer: Peer) -> None:
     expect("the device, the values and a copy to another GPU", found, (ordinal, [0, 1, 2], [0, 2]))
 
 
-def _on_route(check: Callable[[Route, Peer], None], route: Route, peer: Peer) -> None:
+def _on_route(check: Callable[[CudaRoute, Peer], None], route: CudaRoute, peer: Peer) -> None:
     check(route, peer)
     peer.call(expect_arrivals, route)
 
 
 def _torchs_pickle(peer: Peer) -> None:
-    tensor = Route.IPC(_ramp(3))
+    tensor = CudaRoute.IPC(_ramp(3))
     message = bytes(ForkingPickler.dumps(tensor))
     words = [word for _, word, _ in pickletools.genops(message) if isinstance(word, str)]
     expect("the function that loads it", words[:2], [reductions.__name__, "rebuild_cuda_tensor"])
     expect("names of torchshare", [word for word in words if word.startswith("torchshare")], [])
     peer.call(lambda kept, message: setattr(kept, "tensor", pickle.loads(message)), message)
     expect("the values", peer.call(lambda kept: kept.tensor.tolist()), [0, 1, 2])
-    peer.call(expect_arrivals, Route.IPC)
+    peer.call(expect_arrivals, CudaRoute.IPC)
 
 
 def _not_cut_off(peer: Peer) -> None:
@@ -126,10 +126,10 @@ def _not_cut_off(peer: Peer) -> None:
         peer.call(lambda kept, name, f, a: setattr(kept, name, f(*a)), name, rebuild, arguments)
     with warnings.catch_warnings(action="error", category=torchshare.TorchShareWarning):
         expect_refusal("Share it before sending", lambda: cuda.share(tensors[0]))
-    _add(Route.IPC(tensors[0]), 10)
+    _add(CudaRoute.IPC(tensors[0]), 10)
     expect("the sender's write", peer.call(lambda kept: kept.first.tolist()), [10, 11])
     expect("check() on what arrived", peer.call(lambda kept: torchshare.check(kept.first).ok), False)
-    peer.call(expect_arrivals, Route.IPC)
+    peer.call(expect_arrivals, CudaRoute.IPC)
 
 
 def _outlives_sender(peer: Peer) -> None:
@@ -138,12 +138,12 @@ def _outlives_sender(peer: Peer) -> None:
     _add(made, 1)
     expect("the values after the sender's end", (made.tolist(), moved.tolist()), ([8, 8], [0, 1]))
     for tensor in made, moved:
-        Route.NATIVE.expect_memory(tensor, arrived=True)
+        CudaRoute.NATIVE.expect_memory(tensor, arrived=True)
 
 
 def _pending_write(peer: Peer) -> None:
     tensor = cuda.empty(4, dtype=torch.uint8, device=0).zero_()
-    Route.NATIVE.expect_memory(tensor)
+    CudaRoute.NATIVE.expect_memory(tensor)
     peer.call(lambda _, tensor: tensor.tolist(), tensor)  # so that the peer is faster than the delay
     raw.fill_later(0, tensor.data_ptr(), 7, 4)
     expect("the values", peer.call(lambda _, tensor: tensor.tolist(), tensor), [7] * 4)
@@ -166,12 +166,12 @@ def _hogwild(_: Peer) -> None:
     results = torchshare.hogwild(_train_own_row, model, workers=2, timeout=120)
     expect("the weights", model.weight.tolist(), [[-5, -4], [-3, -2]])
     for tensor in [model.weight, *results[0], *results[1]]:
-        Route.NATIVE.expect_memory(tensor)
+        CudaRoute.NATIVE.expect_memory(tensor)
     values = [[row.tolist(), sparse.values().tolist()] for row, sparse in results]
     expect("the dense and the CSR results", values, [[[-10, -8]] * 2, [[-6, -4]] * 2])
 
 
-_ON_EACH_ROUTE: dict[str, Callable[[Route, Peer], None]] = {
+_ON_EACH_ROUTE: dict[str, Callable[[CudaRoute, Peer], None]] = {
     "values and writes in both directions": _both_directions,
     "views": _views,
     "a Parameter with a hook": _hooked_parameter,
@@ -186,7 +186,7 @@ CHECKS: dict[str, Callable[[Peer], None]] = {
     **{
         f"{name} ({route.value})": functools.partial(_on_route, check, route)
         for name, check in _ON_EACH_ROUTE.items()
-        for route in Route
+        for route in CudaRoute
     },
     "torch's own pickle from a bare ForkingPickler": _torchs_pickle,
     "share after a direct reduce_tensor": _not_cut_off,

@@ -20,14 +20,15 @@ from typing import Any, NamedTuple
 import cloudpickle
 from torch import Tensor
 
-from .. import _message
-from .._layouts import buffers
-from .._system import interrupts
-from . import ATOMS, Reduced, rehearsal, script
+from ... import _message
+from ..._compat.layouts import buffers
+from ..._system import interrupts
+from .. import ATOMS, Reduced, rehearsal
+from ..plain import has_name, is_plain, lookup
+from ..table import table_for
+from . import script
 from .closures import reduce_cell, reduce_method, reduce_weak_reference
 from .namespaces import fill_global, global_names, globals_of, is_module, main_globals, submodules, was_filled
-from .plain import has_name, is_plain, lookup
-from .table import table_for
 
 _COPIED = ("__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__", "__dict__")
 _NOT_BORROWED = (str, bytes, types.CodeType)

@@ -6,8 +6,9 @@ import pickle
 from collections.abc import Callable
 from typing import Any
 
-from .. import _message
-from . import Reduced, trailer
+from ... import _message
+from .. import Reduced
+from . import trailer
 
 
 class ByValue:

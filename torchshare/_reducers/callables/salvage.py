@@ -10,9 +10,9 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
-from .._compat.torch_names import PythonUnpickler
-from .._system import interrupts
-from . import ATOMS
+from ..._compat.torch_names import PythonUnpickler
+from ..._system import interrupts
+from .. import ATOMS
 
 _TO_MARK = None
 # The opcodes that combine objects, and how many they take from the stack.

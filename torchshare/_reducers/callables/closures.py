@@ -4,7 +4,7 @@ import types
 import weakref
 from typing import Any
 
-from . import Reduced
+from .. import Reduced
 
 
 def reduce_method(method: Any) -> Reduced:

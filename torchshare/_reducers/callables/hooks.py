@@ -19,12 +19,12 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from .. import _message
-from .._compat.torch_names import DisableTorchFunctionSubclass
-from .._config import options
-from .._message import Message
-from ..errors import TorchShareError, TorchShareWarning
-from . import ATOMS, plain
+from ... import _message
+from ..._compat.torch_names import DisableTorchFunctionSubclass
+from ..._config import options
+from ..._message import Message
+from ...errors import TorchShareError, TorchShareWarning
+from .. import ATOMS, plain
 
 REMEDY = (
     "Register it in the receiver instead, and mark it with torch.utils.hooks.unserializable_hook; "

@@ -8,7 +8,7 @@ __all__ = ["missing", "native"]
 missing: str | None = None
 
 if TYPE_CHECKING:
-    from . import _native as native
+    from .. import _native as native
 elif "t" in getattr(sys, "abiflags", ""):
     native = None
     missing = "this Python is free-threaded, and the heap relies on the GIL; use a standard build of Python"

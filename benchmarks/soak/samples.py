@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 import torchshare
-from torchshare._layouts import buffers
+from torchshare._compat.layouts import buffers
 
 _LARGEST = 4 << 20
 _BYTES = torch.randint(256, (2 * _LARGEST,), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
@@ -29,7 +29,7 @@ _SPARSE = [
 ]
 
 
-class Parcel(NamedTuple):
+class Sample(NamedTuple):
     serial: int
     checksum: int
     tensors: list[torch.Tensor]
@@ -39,9 +39,9 @@ class Parcel(NamedTuple):
             raise AssertionError(f"wrong bytes in message {self.serial}")
 
 
-def make(serial: int, rng: random.Random) -> Parcel:
+def make(serial: int, rng: random.Random) -> Sample:
     tensors = [_tensor(rng) for _ in range(rng.choice([1, 1, 1, 1, 1, 1, 2, 5]))]
-    return Parcel(serial, checksum(tensors), tensors)
+    return Sample(serial, checksum(tensors), tensors)
 
 
 def _noise(dtype: torch.dtype, size: int, rng: random.Random) -> torch.Tensor:

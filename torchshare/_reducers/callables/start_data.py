@@ -10,9 +10,10 @@ import types
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
-from .._system import interrupts
-from . import rehearsal, script
-from .table import registered
+from ..._system import interrupts
+from .. import rehearsal
+from ..table import registered
+from . import script
 
 
 class StartPickler(ForkingPickler):

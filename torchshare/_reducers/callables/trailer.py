@@ -5,17 +5,18 @@ import pickle
 from collections import OrderedDict
 from typing import Any, NamedTuple
 
-from .. import _message
-from .._message import Message
-from ..errors import TorchShareError
-from . import Reduced, devices, salvage
+from ... import _message
+from ..._message import Message
+from ...errors import TorchShareError
+from .. import Reduced, devices
+from . import salvage
 from .hooks import ARRIVED, REMEDY, Slot, reduce_table
 
 
 def _trailer(message: Message, known: dict[int, Any]) -> "Trailer":
     """Pickle the message's pending hooks. `known` has the objects that the message holds already, by id."""
+    from ..rehearsal import Sink
     from .code import ValuePickler
-    from .rehearsal import Sink
 
     buffer = io.BytesIO()
     pickler = ValuePickler(buffer, pickle.DEFAULT_PROTOCOL, known)

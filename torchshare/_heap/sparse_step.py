@@ -21,10 +21,10 @@ import torch
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from ._compat import probes
-from ._config import options
-from ._layouts import buffers, values_of
-from .errors import TorchShareError, TorchShareWarning
+from .._compat import probes
+from .._compat.layouts import buffers, values_of
+from .._config import options
+from ..errors import TorchShareError, TorchShareWarning
 
 FEATURE = "sparse steps"
 
