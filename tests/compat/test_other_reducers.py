@@ -77,6 +77,22 @@ def test_another_librarys_reducer_is_used_in_either_order():
             torchshare.uninstall()
             assert torch.Tensor.is_shared is theirs
 
+        def the_reducer_for_storages_is_removed(first):
+            if first:
+                del ForkingPickler._extra_reducers[torch.UntypedStorage]
+            import torchshare
+
+            assert torchshare.empty(3).is_shared() and torchshare.stats().transport == "heap"
+            del ForkingPickler._extra_reducers[torch.UntypedStorage]
+            torchshare.uninstall()
+
+        def a_reducer_names_its_parameter_otherwise():
+            stock = reductions.reduce_storage
+            reductions.reduce_storage = lambda memory: stock(memory)
+            import torchshare
+
+            assert torchshare.stats().transport == "heap"
+
         kinds = {
             "reduce_tensor": torch.Tensor,
             "reduce_storage": torch.UntypedStorage,
@@ -87,4 +103,7 @@ def test_another_librarys_reducer_is_used_in_either_order():
         in_fork(torch_registers_its_own_again)
         in_fork(a_library_takes_its_reducer_back)
         in_fork(a_later_patch_outlasts_uninstall)
+        in_fork(the_reducer_for_storages_is_removed, True)
+        in_fork(the_reducer_for_storages_is_removed, False)
+        in_fork(a_reducer_names_its_parameter_otherwise)
     """)

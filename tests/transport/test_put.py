@@ -1,13 +1,16 @@
 """A put that writes its message itself behaves as one that leaves it to the feeder."""
 
 import multiprocessing
+import pickle
 import queue as stdlib_queue
 import random
 import threading
 
+import numpy
 import pytest
 import torch
 
+import torchshare
 from tests.support import TIMEOUT, needs_heap, settled
 
 fork = multiprocessing.get_context("fork")
@@ -44,6 +47,57 @@ def test_a_large_or_unknown_message_is_left_to_the_feeder(extra):
     queue = idle_queue()
     assert not written_by_put(queue, (torch.ones(1), extra))
     assert queue.get(timeout=TIMEOUT)[1] == extra
+
+
+SMALL_ARRAYS = {
+    "float": numpy.arange(1024, dtype="f"),
+    "columns": numpy.asfortranarray(numpy.arange(6).reshape(2, 3)),
+    "strided": numpy.arange(20.0)[::-3],
+    "swapped": numpy.arange(4, dtype=">i2"),
+    "empty": numpy.zeros((0, 2), bool),
+    "number": numpy.float32(0.5),
+}
+
+
+@needs_heap
+@pytest.mark.parametrize("array", SMALL_ARRAYS.values(), ids=SMALL_ARRAYS)
+def test_put_writes_a_small_array_as_stock_pickles_it(array):
+    queue, message = idle_queue(), {"data": array}
+    assert written_by_put(queue, message)
+    assert queue._reader.recv_bytes() == pickle.dumps(message)
+
+
+class Watched:
+    threads = []  # noqa: RUF012
+
+    def __reduce__(self):
+        self.threads.append(threading.current_thread())
+        return Watched, ()
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: numpy.array([Watched()]),
+        lambda: numpy.zeros(2, numpy.dtype("f", metadata={"unit": Watched()})),
+    ],
+    ids=["item", "metadata"],
+)
+def test_put_does_not_pickle_an_object_inside_an_array(make):
+    queue, array = idle_queue(), make()
+    Watched.threads.clear()
+    assert not written_by_put(queue, array)
+    assert queue.get(timeout=TIMEOUT).shape == array.shape
+    assert Watched.threads == [queue._thread]
+
+
+@needs_heap
+def test_a_small_frozen_array_and_an_array_of_dates_are_left_to_the_feeder():
+    frozen, dates = torchshare.freeze(numpy.arange(4.0)), numpy.arange(3).astype("datetime64[D]")
+    queues = idle_queue(), idle_queue()
+    assert not written_by_put(queues[0], frozen) and not written_by_put(queues[1], dates)
+    assert numpy.shares_memory(queues[0].get(timeout=TIMEOUT), frozen)
+    assert queues[1].get(timeout=TIMEOUT).tolist() == dates.tolist()
 
 
 @needs_heap

@@ -13,6 +13,7 @@ import types
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy
 from torch import Tensor, UntypedStorage
 from torch.nn import Module, RNNBase
 
@@ -24,8 +25,8 @@ from .._system import interrupts
 from .._system.extension import native
 from ..errors import TorchShareError
 
-SKIP, REPORT, OPEN_ITEMS, OPEN_ATTRIBUTES = range(4)
-PLAIN = 4  # It is added to the action of a class whose pickling runs no code of the program.
+SKIP, REPORT, OPEN_ITEMS, OPEN_ATTRIBUTES, MEASURE = range(5)
+PLAIN = 8  # It is added to the action of a class whose pickling runs no code of the program.
 BUDGET = 1 << 17  # The most objects that one scan looks at.
 
 # What is within lists, tuples and dicts alone, and what is behind attributes.
@@ -34,6 +35,14 @@ Found = tuple[Sequence[Any], Sequence[Any]]
 _PICKLING = ("__reduce_ex__", "__reduce__", "__getstate__", "__getnewargs__", "__getnewargs_ex__")
 # These pickle all of their items or attributes.
 _TRANSPARENT = (object, tuple, list, dict, collections.OrderedDict, collections.defaultdict, Module, RNNBase)
+_NUMBER_DTYPES = [
+    numpy.dtype(code) for code in "?" + numpy.typecodes["AllInteger"] + numpy.typecodes["AllFloat"]
+]
+_NUMPY_NUMBERS = {dtype.type for dtype in _NUMBER_DTYPES}
+# The classes of what NumPy puts into the pickle of an array or a number: its own functions, and the dtype.
+# Each comes with the reducer that NumPy has registered for it, or with None.
+ARRAY_PARTS: dict[type, Any] = dict.fromkeys([types.BuiltinFunctionType, *map(type, _NUMBER_DTYPES)])
+ARRAY_PARTS[type(numpy.dtype)] = copyreg.dispatch_table.get(type(numpy.dtype))
 _HEAP_TYPE = 1 << 9
 _MAX_CLASSES = 1024
 
@@ -50,6 +59,8 @@ class _Actions(dict[type, int]):
 def _action_for(cls: type) -> int:
     if issubclass(cls, Tensor | UntypedStorage | threading.local):
         return REPORT
+    if cls is numpy.ndarray:
+        return MEASURE
     if cls in registered or cls in copyreg.dispatch_table or issubclass(cls, type | types.ModuleType | Local):
         return SKIP
     if any(_pickles_its_own_way(base) for base in cls.__mro__):
@@ -68,6 +79,8 @@ def _pickles_its_own_way(cls: type) -> bool:
 
 def _is_plain(cls: Any, action: int) -> bool:
     if cls in (Tensor, collections.OrderedDict, types.FunctionType, type):  # The last two go by name.
+        return True
+    if action == MEASURE or cls in _NUMPY_NUMBERS:
         return True
     return (
         (action == OPEN_ATTRIBUTES or (action == OPEN_ITEMS and issubclass(cls, tuple)))
@@ -92,7 +105,7 @@ def scan_in_python(root: object, actions: Mapping[type, int], budget: int) -> Fo
             action = actions[type(item)] & ~PLAIN
             if action == REPORT:
                 found[indirect].append(item)
-            elif action != SKIP and id(item) not in seen:
+            elif action in (OPEN_ITEMS, OPEN_ATTRIBUTES) and id(item) not in seen:
                 seen[id(item)] = item
                 behind = action == OPEN_ATTRIBUTES
                 content = object.__getattribute__(item, "__dict__") if behind else item

@@ -43,6 +43,7 @@ class Rules(NamedTuple):
     make_sparse: Any = sparse.make_sparse
     reduce_tensor: Any = tensor.reduce_tensor  # For a tensor that is more than its data.
     actions: Any = scan.actions
+    array_parts: Any = scan.ARRAY_PARTS
     registered: Any = registered
     copyreg_table: Any = copyreg.dispatch_table
 

@@ -23,7 +23,7 @@ _STOCK_MODULES = ("torch.multiprocessing.reductions", "multiprocessing.connectio
 def keep_blocks(stock: Callable[..., Any]) -> Reducer:
     """Wraps a reducer that would copy a storage out of the heap."""
 
-    def reduce_storage(storage: Any, *args: Any, **kwargs: Any) -> Any:
+    def reduce_storage(storage: Any, /, *args: Any, **kwargs: Any) -> Any:
         in_heap = type(storage) is UntypedStorage and storages.block_of(storage) is not None
         return storage_reducer.reduce_storage(storage) if in_heap else stock(storage, *args, **kwargs)
 
@@ -33,8 +33,13 @@ def keep_blocks(stock: Callable[..., Any]) -> Reducer:
 
 def guard_blocks() -> Undo:
     """Makes the reducer that is registered for storages leave those in the heap where they are."""
-    registered[UntypedStorage] = keep_blocks(_bare(registered[UntypedStorage]))
-    return lambda: registered.update({UntypedStorage: _bare(registered[UntypedStorage])})
+    _replace_storage_reducer(lambda reducer: keep_blocks(_bare(reducer)))
+    return lambda: _replace_storage_reducer(_bare)
+
+
+def _replace_storage_reducer(change: Callable[[Reducer], Reducer]) -> None:
+    if UntypedStorage in registered:  # A library may have removed it.
+        registered[UntypedStorage] = change(registered[UntypedStorage])
 
 
 def storages_go_elsewhere() -> bool:

@@ -17,7 +17,7 @@ struct PinsObject {
   PyObject* rules;  // a Rules tuple of _channels/sending.py
 };
 
-enum Rule { kMakePlain, kMakeSparse, kReduceTensor, kActions, kRegistered, kCopyregTable };
+enum Rule { kMakePlain, kMakeSparse, kReduceTensor, kActions, kArrayParts, kRegistered, kCopyregTable };
 
 PyObject* rule(const PinsObject* self, Rule which) { return PyTuple_GetItem(self->rules, which); }
 
@@ -105,8 +105,9 @@ PyObject* pins_dumps_plain(PinsObject* self, PyObject* root) {
     PyObject* registered = rule(self, kRegistered);
     // A reducer that another library has registered for tensors has to be called.
     if (PyDict_GetItem(registered, torch().tensor_type) != rule(self, kReduceTensor)) Py_RETURN_NONE;
-    return PlainPickler::dumps(root, {rule(self, kActions), registered, rule(self, kCopyregTable), reduce_plain, self})
-        .release();
+    const PlainPickler::Rules rules{
+        rule(self, kActions), rule(self, kArrayParts), registered, rule(self, kCopyregTable), reduce_plain, self};
+    return PlainPickler::dumps(root, rules).release();
   });
 }
 

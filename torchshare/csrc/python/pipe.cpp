@@ -58,6 +58,8 @@ class Transfer {
   bool is_careful() const { return careful_; }
 
   void wait() const {
+    // Linux refuses every poll to a process that may have no descriptors. Its read or write then does the waiting.
+    if (pollfd any{descriptor_, events_, 0}; poll(&any, 1, 0) < 0 && errno == EINVAL) return;
     if (done_ == 0 || !wait_for(descriptor_, events_, seconds_now() + kPatienceSeconds, false)) {
       wait_for(descriptor_, events_, INFINITY, true);
     }

@@ -15,7 +15,7 @@ class PlainPickler {
   using Reducer = Owned (*)(void* context, PyObject* tensor);
 
   struct Rules {
-    PyObject *actions, *registered, *copyreg_table;
+    PyObject *actions, *array_parts, *registered, *copyreg_table;
     Reducer reduce;
     void* context;
   };
@@ -100,9 +100,11 @@ class PlainPickler {
     return entry([&] {
       if (type == torch().tensor_type) return Py_NewRef(self->reducer);
       const Rules& rules = *self->rules;
+      if (PyDict_GetItem(rules.registered, type)) return stop(not_plain_);
+      PyObject *reducer = PyDict_GetItem(rules.copyreg_table, type), *part = PyDict_GetItem(rules.array_parts, type);
+      if (reducer) return reducer == part ? Py_NewRef(reducer) : stop(not_plain_);
       PyObject* action = PyDict_GetItem(rules.actions, type);
-      const bool plain = action && integer(action) & kPlainClass && !PyDict_GetItem(rules.registered, type) &&
-                         !PyDict_GetItem(rules.copyreg_table, type) && pickles_by_default(type);
+      const bool plain = part || (action && integer(action) & kPlainClass && pickles_by_default(type));
       return stop(plain ? PyExc_KeyError : not_plain_);  // A KeyError makes the pickler go its usual way.
     });
   }

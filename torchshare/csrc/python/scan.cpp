@@ -2,6 +2,8 @@
 // its twin for when this extension is missing.
 #include "scan.h"
 // Python.h comes first.
+#include <algorithm>
+#include <cstring>
 #include <new>
 #include <unordered_set>
 #include <vector>
@@ -63,6 +65,8 @@ class Scan {
       bytes_ += kBytesPerReport;
       PyObject*& list = found_[indirect];
       ok = sizing_ || ((list || (list = PyList_New(0))) && PyList_Append(list, item) == 0);
+    } else if (action == kMeasure) {
+      if (sizing_) measure(item);
     } else if (action > kReport && (!shared || opened_.empty() || first_visit(item))) {
       const bool attributes = action == kOpenAttributes;
       opened_.push_back({item, attributes, indirect || attributes});
@@ -70,6 +74,20 @@ class Scan {
     }
     Py_DECREF(item);
     return ok;
+  }
+
+  // Adds the size of a NumPy array. One that is read-only may be frozen, and then needs the reducer in Python.
+  // One that holds objects has items that this scan cannot see.
+  void measure(PyObject* array) {
+    Py_buffer view;
+    if (PyObject_GetBuffer(array, &view, PyBUF_RECORDS_RO) != 0) {
+      PyErr_Clear();  // Some dtypes, such as those of dates, have no buffer.
+      budget_ = 0;
+      return;
+    }
+    if (view.readonly || std::strchr(view.format, 'O')) budget_ = 0;
+    bytes_ += kBytesPerReport + std::min(view.len, kSmallBytes);
+    PyBuffer_Release(&view);
   }
 
   bool first_visit(PyObject* item) { return item != opened_[0].object && seen_.insert(item).second; }

@@ -6,9 +6,9 @@
 namespace torchshare::python {
 
 // What a scan does with the instances of a class. _channels/scan.py has the same numbers.
-enum Action : long { kSkip, kReport, kOpenItems, kOpenAttributes };
+enum Action : long { kSkip, kReport, kOpenItems, kOpenAttributes, kMeasure };
 // Added to an action if pickling an instance runs no code of the program.
-constexpr long kPlainClass = 4;
+constexpr long kPlainClass = 8;
 
 // Whether the message is quick to pickle, fits a pipe, and holds only instances of plain classes.
 bool is_small_and_plain(PyObject* root, PyObject* actions);
