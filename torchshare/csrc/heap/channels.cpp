@@ -80,7 +80,7 @@ bool Heap::is_channel(const ChannelName& name) const {
   return name.heap == id() && table_.matches(name.index, name.serial) && carries_tickets(table_[name.index].kind);
 }
 
-// Whether a channel has to stay without a holder or a ticket to it, because messages on it may still be loaded.
+// Whether a channel has to stay even if nothing pins it, because messages that were sent on it may still be loaded.
 bool Heap::outlasts_its_pins(Index index) const {
   Record& channel = table_[index];
   if (channel.kind == Kind::Queue && channel.messages.first != kNone) return true;
@@ -96,7 +96,8 @@ bool Heap::is_staged(const Ticket& ticket) const {
   return is_ticket(ticket) && table_[ticket.self.index].stager() != kPosted;
 }
 
-// A staged ticket is on its member's list and a posted one on its channel's. One without a channel is on none.
+// A staged ticket is on its member's list, and a posted one on a list of its channel. A ticket that was posted
+// without a channel is on no list, and the result is null.
 List* Heap::list_of_ticket(Index index) const {
   Record& record = table_[index];
   if (record.stager() != kPosted) return &header_.members[record.stager()].staged;

@@ -14,7 +14,7 @@ constexpr uint64_t kOverhead = 2 << 20;
 uint64_t Space::idle_limit() const {
   if (!header_.can_punch) return UINT64_MAX;
   const uint64_t most = header_.max_bytes, used = header_.used_bytes;
-  // The table, and pages that a block only partly covers, are resident too. They come out of the cap.
+  // The table is resident too, and so are pages that a block only partly covers. Lower the cap to allow for them.
   const uint64_t cap = header_.max_idle_bytes - std::min(header_.max_idle_bytes / 16, kOverhead);
   return std::min<uint64_t>(cap, most ? less(most, used) : UINT64_MAX);
 }
@@ -76,8 +76,8 @@ Piece Space::begin_cooling(Debt& debt, Life life) {
   return {range, from, less(round_down(file_offset(range) + record.size, page_size()), from)};
 }
 
-// Only whole pages can be punched out. So an unlisted range takes the rest of its first and last page from
-// its neighbours, if they are cold. The result is unlisted.
+// Only whole pages can be punched out. So this widens an unlisted range to the edges of its first and last page, with
+// bytes from its neighbours if they are cold. The result is unlisted.
 Index Space::widen_to_pages(Index range) {
   const auto can_give = [&](Index neighbour, uint64_t size) {
     return size != 0 && neighbour != kNone && table_[neighbour].kind == Kind::Cold && table_[neighbour].size >= size;

@@ -64,7 +64,7 @@ File File::create(uint64_t id) {
   std::snprintf(name, sizeof name, "torchshare-%016" PRIx64, id);
   Descriptor descriptor = above_standard_streams(Descriptor(memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING)));
   if (!descriptor) fail("create the shared heap (memfd_create)");
-  fcntl(descriptor.get(), F_ADD_SEALS, F_SEAL_SHRINK);  // a shorter file would mean SIGBUS
+  fcntl(descriptor.get(), F_ADD_SEALS, F_SEAL_SHRINK);  // If the file shrank, using its mappings would raise SIGBUS.
   return File(std::move(descriptor));
 }
 
@@ -94,7 +94,7 @@ uint64_t File::resident_bytes() const noexcept {
 
 void File::grow(uint64_t size) const {
   if (uint64_t(require_intact().st_size) >= size) return;
-  // Checked first, since the kernel would answer with SIGXFSZ.
+  // Check the limit before ftruncate, because the kernel would send SIGXFSZ for a size above it.
   if (const uint64_t limit = soft_limit(RLIMIT_FSIZE); size > limit) {
     throw Error("the shared heap would grow to " + describe_bytes(size) + ", above the file size limit of " +
                 describe_bytes(limit) + ". Raise `ulimit -f` (RLIMIT_FSIZE), or share fewer tensors at once.");
@@ -108,7 +108,7 @@ Mapping File::map(uint64_t offset, uint64_t size) const {
   require_intact();
   void* address = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor(), offset);
   if (address != MAP_FAILED) {
-    madvise(address, size, MADV_DONTDUMP);  // a core dump would fill every hole
+    madvise(address, size, MADV_DONTDUMP);  // A core dump would allocate a page for every hole in the file.
     return {address, size};
   }
   if (errno != ENOMEM) fail("map " + describe_bytes(size) + " of the shared heap");
@@ -129,7 +129,8 @@ bool File::write(uint64_t offset, const void* source, uint64_t size) const noexc
 }
 
 bool File::reserve(uint64_t offset, uint64_t size) const noexcept {
-  // Only a lack of memory counts: without the call itself, pages come when they are touched.
+  // Only a lack of memory counts as a failure. If fallocate cannot be used, pages are allocated when they are
+  // touched.
   return !intact() || allocate(descriptor(), 0, offset, size) || (errno != ENOSPC && errno != ENOMEM);
 }
 
@@ -156,7 +157,8 @@ Mapping File::anchor(const Descriptor& description) noexcept {
 
 bool File::lives(uint64_t life) const noexcept {
   struct flock range = byte_of(life);
-  // Any other file would answer "not locked", so that answer counts only if the descriptor is intact.
+  // If the descriptor was closed and its number reused, the other file answers "not locked". So that answer counts
+  // only if the descriptor is intact, and a second query gives it again.
   return fcntl(descriptor(), F_OFD_GETLK, &range) != 0 || range.l_type != F_UNLCK || !intact() ||
          fcntl(descriptor(), F_OFD_GETLK, &(range = byte_of(life))) != 0 || range.l_type != F_UNLCK;
 }

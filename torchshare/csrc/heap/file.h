@@ -13,7 +13,7 @@ namespace torchshare::heap {
 class File {
  public:
   static File create(uint64_t id);
-  // Opens a description of its own for `descriptor`, which stays the caller's.
+  // Opens the file behind `descriptor` again, with a separate open file description. The caller keeps `descriptor`.
   static File open(int descriptor);
   File(File&&) = default;
   ~File();
@@ -31,12 +31,14 @@ class File {
   bool reserve(uint64_t offset, uint64_t size) const noexcept;
   bool punch(uint64_t offset, uint64_t size) const noexcept;
 
-  // LIVENESS. A lock belongs to a description, and lasts while a descriptor or a mapping of it does.
+  // These methods implement LIVENESS. A file lock belongs to an open file description, and lasts while any descriptor
+  // or mapping of that description exists.
   Descriptor reopen() const;
   static void lock(const Descriptor& description, uint64_t life);
-  // Keeps the description for exactly as long as this process: no child inherits the mapping.
+  // Returns a mapping that keeps the description open for exactly as long as this process lives. Unlike a descriptor,
+  // the mapping is not inherited by a forked child.
   static Mapping anchor(const Descriptor& description) noexcept;
-  // True in doubt.
+  // Whether the process with this life is alive. Returns true if that cannot be found out.
   bool lives(uint64_t life) const noexcept;
 
  private:

@@ -1,10 +1,10 @@
-// Sending on a block of another family's heap.
+// Forwarding: sending a block that lies in another family's heap.
 //
-// Its ticket has to be in that heap, while the message travels on a channel of this family's heap. So the other
-// heap gets a channel that stands in for ours, held by a seat, and the seat's descriptor goes on our shelf.
-// The descriptor keeps the other heap, and the tickets in it, for as long as any process of this family lives.
-// Once our channel has ended, the descriptor is taken off the shelf. The seat then dies, and its channel is an
-// orphan like any other (UNREAD).
+// The block's ticket has to be in that heap, but the message travels on a channel of this family's heap. So the other
+// heap gets a channel that stands in for ours. A seat holds that stand-in, and the seat's descriptor goes on our
+// shelf. There the descriptor keeps the other heap, and the tickets in it, for as long as any process of this family
+// lives. Once our channel has ended, the descriptor is taken off the shelf. The seat then dies, and the stand-in is
+// an orphan like any other (UNREAD).
 #include "heap.h"
 
 namespace torchshare::heap {
@@ -37,12 +37,13 @@ ChannelName Heap::stand_in_for(const ChannelName& name) try {
   }
   return channel.index != kNone ? seat.channel : ChannelName();
 } catch (const Error&) {
-  return {};  // the tickets then wait to be redeemed, for as long as any process has their heap open
+  return {};  // Without a channel the tickets wait to be redeemed, for as long as any process has their heap open.
 }
 
-// Takes off the shelf what stands in for channels that have ended, and the heaps that nobody needs any more.
+// Removes the shelf's entries for channels that have ended, and for heaps that nobody needs any more.
 void Heap::clear_shelf(bool thorough) {
-  std::map<uint64_t, Descriptor> heaps;  // outlives the lock, since closing a heap for good takes long
+  // `heaps` is destroyed after the lock is released, because closing the last descriptor of a heap takes long.
+  std::map<uint64_t, Descriptor> heaps;
   {
     Lock lock(*this);
     heaps = shelf_.filter([&](const Shelf::Entry& entry) {
@@ -53,7 +54,7 @@ void Heap::clear_shelf(bool thorough) {
   for (auto& [other_id, descriptor] : heaps) {
     try {
       const auto other = attach(descriptor.get(), true);
-      descriptor = Descriptor();  // it may be all that keeps a seat alive
+      descriptor = Descriptor();  // Close it before the sweep, because it may be all that keeps a seat alive.
       if (!other->wind_down(thorough) || other->header_.blocks != 0) continue;
       Lock lock(*this);
       shelf_.filter([&](const Shelf::Entry& entry) { return entry.heap != other->id(); });

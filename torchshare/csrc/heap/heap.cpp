@@ -10,12 +10,14 @@ namespace torchshare::heap {
 namespace {
 
 constexpr uint64_t kLargestBlock = uint64_t(1) << 46;
-// Looking for the dead and asking for the machine's memory take system calls, so they wait for this much.
+// Looking for dead members and checking the machine's memory take system calls. So each is done only after the heap
+// has grown by this many bytes, or after this process has released this many that others still hold.
 constexpr uint64_t kGrowthPerSweep = 256 << 10, kGrowthPerSweepPerMember = 16 << 10;
 constexpr uint64_t kGrowthPerCheck = 8 << 20;
 constexpr uint64_t kReleasePerProbe = 4 << 20;
 constexpr uint64_t kSmallestWritten = 64 << 10;
-// The kernel holds a lock on the file, or on this process's mappings, for the whole of one call.
+// fill() handles at most this many bytes in one system call, because the kernel locks the file, or this process's
+// mappings, for the whole call.
 constexpr uint64_t kLargestFill = 1 << 20;
 constexpr uint64_t kWritersTurn = 50, kLongestWaitForCooling = 1000;  // in milliseconds
 constexpr int kPopulateRead = 22, kPopulateWrite = 23;                // MADV_POPULATE_*, which older headers lack
@@ -41,7 +43,8 @@ Heap::Lock::Lock(Heap& heap, std::unique_lock<std::mutex> process) : heap_(heap)
 
 Heap::Lock::~Lock() {
   heap_.mutex_.unlock();
-  if (!heap_.space_.has_chores() || !process_) return;  // a fork leaves them to the next operation
+  // During a fork the caller has the process's mutex, and the chores are left to the next operation.
+  if (!heap_.space_.has_chores() || !process_) return;
   const Debt debt = heap_.space_.take_debt();
   std::vector<Mapping> unwanted = heap_.space_.take_unwanted();
   process_.unlock();
@@ -50,7 +53,8 @@ Heap::Lock::~Lock() {
 }
 
 void Heap::pay(Debt debt) noexcept try {
-  if (!file_.intact()) return;  // nothing could be punched out, and a retired segment could not be replaced
+  // Without the heap's descriptor nothing can be punched out, and a retired segment could not be replaced.
+  if (!file_.intact()) return;
   for (Piece piece;;) {
     {
       Lock lock(*this);
@@ -90,7 +94,8 @@ Allocation Heap::allocate(uint64_t length) {
                            "limit with torchshare.configure(max_bytes=...) or TORCHSHARE_MAX_BYTES.");
       }
       const Index range = find_range(size);
-      // Empty segments that are too small go first, and leave their place in the file to the new one.
+      // If no segment has room for a large block, retire the empty ones first, so that the added segment can reuse
+      // their place in the file.
       const bool outgrown = range == kNone && arena_for(size) == kLarge;
       if (outgrown && !std::exchange(retired, true) && space_.owe_empty_segments()) continue;
       try {
@@ -112,10 +117,12 @@ Index Heap::find_range(uint64_t size) {
   Index range = space_.find(Kind::Warm, size);
   if (range == kNone) range = space_.find_partly_warm(size);
   if (range == kNone) range = space_.find(Kind::Cold, size);
-  return range != kNone && space_.try_to_map(range) ? range : kNone;  // a new, smaller segment may still fit
+  // If the range's segment cannot be mapped, the caller adds a segment, which may be small enough to map.
+  return range != kNone && space_.try_to_map(range) ? range : kNone;
 }
 
-// Warm, cooling and cold ranges that are too small apart may have room once all of them are cold.
+// Only ranges of the same temperature merge. This makes all free ranges cold, so that neighbours which are each too
+// small for a block become one range.
 void Heap::merge_free_ranges() {
   trim();
   for (const uint64_t start = milliseconds_now(); milliseconds_now() - start < kLongestWaitForCooling; usleep(1000)) {
@@ -124,7 +131,8 @@ void Heap::merge_free_ranges() {
   }
 }
 
-// Before the heap takes more memory: takes back what the dead hold, and checks that the machine has it.
+// Runs before the heap takes more memory. When it is due, it takes back what dead members hold, and checks that the
+// machine has memory for the block.
 void Heap::make_room(uint64_t length) {
   const uint64_t size = Space::size_for(length);
   bool over_limit, sweep_due, check_due;
@@ -150,7 +158,7 @@ void Heap::make_room(uint64_t length) {
                        "If more memory can be had than that, turn this check off with "
                        "torchshare.configure(check_memory=False) or TORCHSHARE_CHECK_MEMORY=0.");
   }
-  // Where little is left, the next check comes as soon as that may be used up.
+  // If little memory is left, bring the next check forward to the point where that memory may be used up.
   Lock lock(*this);
   header_.grown_since_check = less(kGrowthPerCheck, room.bytes - size);
 }
@@ -185,15 +193,17 @@ void Heap::fill(const Allocation& allocation, const void* source) const {
   const auto& [record, address, length] = allocation.hold;
   const char* bytes = static_cast<const char*>(source);
   const uint64_t warm = allocation.warm;
-  // Write faults map one page each. Read faults map many, and in shared memory those are writable too.
+  // Map the warm pages by read faults, which map many pages each, where a write fault maps only one. In shared
+  // memory, pages that were mapped for reading are writable too.
   for (uint64_t at = 0; !allocation.mapped && at < warm; at += kLargestFill) {
     madvise(address + at, std::min(warm - at, kLargestFill), kPopulateRead);
   }
   if (bytes) std::memcpy(address, bytes, warm);
   if (warm == length) return;
 
-  // A write makes pages without zeroing or mapping them. Either way, a lack of memory is an error here
-  // instead of SIGBUS later.
+  // The rest of the block needs pages. A write call creates them without zeroing or mapping them, so it is preferred.
+  // Otherwise they are created ahead of the copy. Either way, a lack of memory is an error here instead of a SIGBUS
+  // later.
   for (uint64_t at = warm; at < length; at += kLargestFill) {
     const uint64_t size = std::min(length - at, kLargestFill), offset = allocation.file_offset + at;
     if (bytes && size >= kSmallestWritten && may_write(allocation) && file_.write(offset, bytes + at, size)) continue;
@@ -206,8 +216,8 @@ void Heap::fill(const Allocation& allocation, const void* source) const {
   if (header_.writer == record.serial) header_.last_write = 0;
 }
 
-// Writes to one file wait for each other, and page faults do not. So only one block at a time is filled by
-// writes. A race here lets two write at once, which only costs time.
+// Write calls on one file wait for each other, and page faults do not. So only one block at a time is filled by write
+// calls. A race here lets two blocks be written at once, which only costs time.
 bool Heap::may_write(const Allocation& allocation) const {
   const uint64_t serial = allocation.hold.record.serial, last_write = header_.last_write, now = milliseconds_now();
   if (header_.writer != serial && now - last_write < kWritersTurn) return false;
@@ -216,14 +226,14 @@ bool Heap::may_write(const Allocation& allocation) const {
   return true;
 }
 
-// Does ahead of an operation whatever could make it fail half-way.
+// Does the steps that can fail before an operation changes anything, so that the operation cannot fail half-way.
 void Heap::make_ready() {
   if (!table_.has_spare()) reap_dead();
   if (!table_.has_spare()) table_.add_chunk();
   make_ready_to_hold();
 }
 
-// The same for an operation that takes no record, and so works on a full table too.
+// Like make_ready(), for an operation that needs no unused record and so works on a full table too.
 void Heap::make_ready_to_hold() {
   if (me_ == kNobody) join();
   if (const size_t records = header_.chunk_count * kChunkRecords; holds_.size() < records) holds_.resize(records);
@@ -246,7 +256,7 @@ Hold Heap::hold(Index index, char* address) {
   return {{index, record.serial}, address, address ? record.size - record.slack : 0};
 }
 
-// A hold on what a ticket pins. It throws if a block cannot be mapped.
+// Returns a hold on a ticket's target. Throws if the target is a block that cannot be mapped.
 Hold Heap::hold_target(Index index) {
   return hold(index, table_[index].kind == Kind::Block ? space_.enter(index) : nullptr);
 }
@@ -284,7 +294,8 @@ void Heap::release(Index index) noexcept try {
     const bool block = record.kind == Kind::Block;
     if (block) space_.leave(record.segment);
     if (--holds_[index] != 0) return;
-    // A forked child leaves without releasing anything. Once that could cost much, look whether it has.
+    // A forked child exits without releasing its holds, so the other holders may be dead. Check for that once enough
+    // memory has been left to them.
     if (record.tickets == 0 && record.holders > 1) {
       left_to_others_ += block ? uint64_t(record.size) : unread_bytes(index);
       if (left_to_others_ >= kReleasePerProbe) {
@@ -335,7 +346,8 @@ Stats Heap::stats() {
 void Heap::trim() {
   sweep(true);
   Lock lock(*this);
-  if (can_punch() && table_.is_sparse()) rebuild();  // free ranges get the lowest records, and the table can end early
+  // A rebuild gives the free ranges the lowest records, so that the table can end earlier.
+  if (can_punch() && table_.is_sparse()) rebuild();
   table_.punch_unused();
   space_.owe_all_idle();
   space_.unmap_unused();

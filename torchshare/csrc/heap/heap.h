@@ -33,7 +33,7 @@ struct Allocation {
   bool mapped;    // this process has used those pages before
 };
 
-// Pins what is sent to a child that is about to start, for as long as `descriptor` is open anywhere.
+// A seat pins what is sent to a child that is about to start. It lasts while `descriptor` is open in any process.
 struct Seat {
   Descriptor descriptor;
   ChannelName channel;
@@ -46,7 +46,8 @@ struct Stats {
 class Heap {
  public:
   static std::unique_ptr<Heap> create();
-  // `descriptor` stays the caller's. A guest belongs to another family, and so do its forks.
+  // The caller keeps ownership of `descriptor`. A guest is a member that belongs to another family. The children that
+  // a guest forks are guests too.
   static std::unique_ptr<Heap> attach(int descriptor, bool guest = false);
   ~Heap();
 
@@ -68,10 +69,12 @@ class Heap {
   Seat reserve_seat();
   // A ticket for `target`, which this process holds. It ends with this process unless it is posted (STAGED).
   Ticket stage(Reference target);
-  // Makes staged tickets unread tickets of the channel, and skips all others, such as those of another heap.
-  // A channel that is unknown or gone means none. A guest may name a channel of its own family's heap.
+  // Hands staged tickets to the channel, where they count as unread. Any other ticket, such as one of another heap,
+  // is skipped. If the channel is unknown or gone, the tickets are posted without a channel. A guest may name a
+  // channel of its own family's heap (forwarding.cpp).
   void post(const Ticket* tickets, size_t count, const ChannelName& channel);
-  // A ticket that was redeemed before still gives its target, while anything else pins that.
+  // Ends the ticket, and returns a hold on its target. A ticket can be redeemed again for as long as anything else
+  // pins the target.
   Hold redeem(const Ticket& ticket);
   void cancel(const Ticket& ticket);
 
@@ -84,16 +87,16 @@ class Heap {
   void set_limits(uint64_t max_bytes, uint64_t max_idle_bytes);
   // Whether this process refuses a block for which the machine or its cgroup has no memory. By default it does.
   void set_memory_check(bool wanted) { checks_memory_ = wanted; }
-  // Takes back what dead members held, and the tickets that nobody can read any more. Unless it is thorough, it
-  // leaves tickets that pin too little to be worth a search of /proc. Other operations do the same now and then,
-  // but each of them returns only a few MiB of that memory to the kernel.
+  // Takes back what dead members held, and the tickets that nobody can read any more. Unless `thorough` is set, it
+  // leaves tickets that pin too little memory to be worth a search of /proc. Other operations also sweep now and
+  // then, but each of them returns only a few MiB of the freed memory to the kernel.
   void sweep(bool thorough);
-  // Whether a process of the heap's own family lives, other than this one.
+  // Whether any process of the heap's own family is alive, apart from this one.
   bool has_family() const;
   // Whether any unread or staged message has a block.
   bool has_tickets() const { return header_.tickets != 0; }
-  // For the heap of another family: sweeps, and returns whether that family has ended. If so, nobody will
-  // allocate again, and no idle memory is kept from now on.
+  // A guest calls this on the heap of another family. It sweeps, and returns whether that family has ended. If it
+  // has, nobody will allocate from the heap again, so the heap stops keeping idle memory.
   bool wind_down(bool thorough);
   // This process's life, which its tickets name as their sender.
   Life life();
@@ -106,9 +109,10 @@ class Heap {
 
   static constexpr uint32_t kNobody = UINT32_MAX;
 
-  // This process's mutex, which a fork waits for, and then the heap's own. Its holder never waits for
-  // anything else, so a release is safe on any thread and inside a garbage collection. Taking it repairs the
-  // heap if the last owner has died. Letting go of it does the slow work that was put off (BRIEF).
+  // Takes this process's mutex, which a fork also waits for, and then the heap's lock. A thread that has both never
+  // waits for anything else, so release() is safe on any thread and inside a garbage collection. The constructor
+  // repairs the heap if the lock's last owner died. The destructor unlocks, and then does the slow work that was put
+  // off (BRIEF).
   class Lock {
    public:
     explicit Lock(Heap& heap) : Lock(heap, std::unique_lock(process_mutex())) {}
@@ -121,7 +125,7 @@ class Heap {
     std::unique_lock<std::mutex> process_;
   };
 
-  // A life, which lasts for as long as the description does (LIVENESS).
+  // A life, and the open file description that has its byte locked. The life ends with the description (LIVENESS).
   struct Birth {
     Life life = 0;
     Descriptor description;
@@ -206,9 +210,10 @@ class Heap {
   uint32_t me_ = kNobody;
   int32_t pid_;
   Mapping anchor_;
-  Birth child_;  // this and the child's slot are set from before a fork until after it
+  Birth child_;  // `child_` and `child_slot_` are set only while a fork is under way.
   uint32_t child_slot_ = kNobody;
-  uint64_t left_to_others_ = 0;  // bytes released here that others still held, since the last look for the dead
+  // Counts the bytes that this process released while others still held them, since it last looked for dead holders.
+  uint64_t left_to_others_ = 0;
   std::vector<uint32_t> holds_;  // by record: how many Holds this process has given out
 };
 

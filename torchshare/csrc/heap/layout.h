@@ -1,28 +1,31 @@
 // What the heap's file holds, and the rules that keep it right when a process dies at any instruction.
 //
-// The file is a header followed by regions: chunks of the table, which stay, and segments of data, which
-// are retired once they are empty and have no pages. A member is a process that uses the heap. A block is a
-// range of a segment. A channel stands for the receiving end of a pipe or socket. Blocks and channels are
-// pinned by their holders (members) and by tickets (references inside unread messages). So is a queue, which
-// is a channel that carries its messages itself, by the further rules of queue/queue.h.
+// The file is a header followed by regions of two kinds. Chunks hold the table of records, and are never removed.
+// Segments hold data, and are retired once they are empty and have no pages.
+//
+// A member is a process that uses the heap. A block is a range of a segment. A channel stands for the receiving end
+// of a pipe or socket. A queue is a channel that carries its messages itself, and queue/queue.h adds rules for it.
+// Blocks, channels and queues are pinned by their holders (members) and by tickets (references inside unread
+// messages).
 //
 // TRUTH    The fields marked "truth" say all that there is to know. Every other field is derived from
 //          them, and Heap::rebuild() derives it anew after a member has died with the lock in hand.
-// COMMIT   One store makes a truth: a record's kind, a holder's bit, a member's state, a segment's serial
-//          or the count of chunks. What it refers to is written before it, and reused only after it is
-//          taken back.
-// PINNED   A block or channel stays while it has a holder or a ticket. A pin is handed on by adding the
-//          new one before the old one goes.
-// LIVENESS A process is known by its life: a number that is never given twice. It locks the byte of the
-//          file at that offset, and is dead when, and only when, the kernel has let go of that lock.
-//          Nothing but its own calls or its death ends its holds, or its turn with the heap's lock.
+// COMMIT   A change of the truth takes effect with one store: to a record's kind, a holder's bit, a member's state, a
+//          segment's serial or the count of chunks. The fields that this store makes valid are written before it, and
+//          are reused only after it has been undone.
+// PINNED   A block or channel stays while it has a holder or a ticket. When one pin replaces another, the second is
+//          added before the first is removed.
+// LIVENESS A process is identified by its life: a number that is never given twice. It locks the byte of the file at
+//          that offset, and counts as dead exactly when the kernel has released that lock. A process loses its holds,
+//          or the heap's lock, only by its own calls or by its death.
 // STAGED   A ticket belongs to the member that made it until it is posted, and ends if that member dies.
 // UNREAD   A ticket ends when it is redeemed or cancelled, or when its channel is an orphan: unpinned,
 //          and open in no process. A ticket without a channel waits to be redeemed.
 // SERIAL   No serial is given twice, so a reference to a record that was reused matches nothing.
-// BRIEF    With the lock in hand, at most a few KiB are copied, nothing is punched out or unmapped, and /proc is
-//          not read. A free range that is being punched out is marked as cooling, so that it is not reused.
-// DOUBT    A member that cannot record what a forked child holds becomes immortal: it leaks.
+// BRIEF    While the lock is held, at most a few KiB are copied, nothing is punched out or unmapped, and /proc is not
+//          read. A free range that is being punched out is marked as cooling, so that it is not reused.
+// DOUBT    A member that cannot record what its forked child holds becomes immortal: its holds never end. That leaks
+//          memory, but never reuses memory that the child can still reach.
 #pragma once
 
 #include <atomic>
@@ -30,7 +33,7 @@
 
 namespace torchshare::heap {
 
-// Changes with anything in this file, or with the encoding of a ticket.
+// Raise this with any change to the layout in this file, or to the encoding of a ticket.
 constexpr uint8_t kVersion = 5;
 constexpr uint64_t kMagic = 0x6572'6168'7368'6374;
 
@@ -43,13 +46,13 @@ constexpr uint64_t kAlignment = 64;
 constexpr uint32_t kBins = 384;
 
 #ifdef TORCHSHARE_CRASH_POINTS
-void crash_point();  // the test build defines it, to die before a chosen store
+void crash_point();  // The test build defines this, to kill the process before a chosen store.
 #else
 inline void crash_point() {}
 #endif
 
-// A field of the file. Stores happen whole and in program order, which is all that death can observe;
-// the lock makes them visible to others.
+// A field of the file. Each store is atomic and happens in program order, so a process that dies leaves its stores
+// complete up to some point and none after it. The heap's lock makes them visible to other processes.
 template <class T>
 class Cell {
  public:
@@ -64,7 +67,7 @@ class Cell {
   void operator+=(T amount) { *this = T(*this) + amount; }
   void operator-=(T amount) { *this = T(*this) - amount; }
 
-  // These two are for a field that processes wait on, and so read without the lock.
+  // observe() and publish() are for a field that processes wait on, and therefore read without the lock.
   T observe() const { return value_.load(); }
   void publish(T value) {
     crash_point();
@@ -80,19 +83,20 @@ using Life = uint64_t;   // of a process; 0 is none
 using Index = uint32_t;  // of a record
 constexpr Index kNone = 0;
 
-// Warm and Cold are free ranges, with and without pages. Both are derived: free is what no block and no
-// cooling range covers.
+// Warm and Cold are free ranges, with and without pages. Both are derived (TRUTH): a range is free if no block and no
+// cooling range covers it.
 enum class Kind : uint8_t { Unused, Warm, Cold, Cooling, Block, Channel, Queue, Ticket };
 
 constexpr bool carries_tickets(Kind kind) { return kind == Kind::Channel || kind == Kind::Queue; }
 
-// What a ticket is to a message in a queue. Every ticket that is not part of such a message is loose.
+// The part that a ticket plays in a message of a queue. It pins either the message's bytes (Body) or a record that
+// those bytes name (Named). A ticket that is not part of such a message is Loose.
 enum class Role : uint8_t { Loose, Body, Named };
 
-// A word that processes sleep on. Any value is safe.
+// A futex word that processes sleep on. Any value is safe, so it needs no repair after a death.
 using Bell = std::atomic<uint32_t>;
 
-// Small blocks have segments of their own, so that they never pin a page between large ones.
+// Small blocks have segments of their own. Between large blocks, a small one would keep its page from being freed.
 enum Arena : uint8_t { kSmall, kLarge };
 
 struct Links {
@@ -110,7 +114,7 @@ struct List {
 
 struct alignas(64) Record {
   Cell<Kind> kind;          // truth
-  Cell<bool> keeps_unread;  // truth, of a channel: messages leave it as bytes, so UNREAD spares its tickets
+  Cell<bool> keeps_unread;  // truth, of a channel: UNREAD spares its tickets, which may be loaded after it closes
   Cell<uint16_t> segment;   // truth, of a block or a cooling range, as are its offset and size
   Cell<uint32_t> slack;     // truth, of a block: its size less the length that was asked for
   Cell<uint64_t> serial;    // truth
@@ -120,7 +124,7 @@ struct alignas(64) Record {
     struct {
       Cell<uint32_t> number;  // truth, as is the role
       Cell<Role> role;
-    } place;  // of a ticket: its message in a queue
+    } place;  // of a ticket: which message of a queue it belongs to
   };
   union {
     Cell<uint64_t> size;
@@ -136,7 +140,7 @@ struct alignas(64) Record {
       Cell<uint32_t> head, tail;  // truth
     } window;                     // of a queue
   };
-  Links peers;  // a bin, a list of tickets, or the channels, queues, cooling or unused records
+  Links peers;  // its links in a bin, a list of tickets, or the list of channels, queues, cooling or unused records
   union {
     Links age;    // of a warm range
     List unread;  // of a channel or a queue: the loose tickets that travel on it
@@ -145,15 +149,16 @@ struct alignas(64) Record {
     } ticket;
   };
 
-  // A channel has no range, and uses these fields for its own ends.
+  // Some kinds of record have no use for a field above, and store something else in it under the following names.
+  // A channel has no range, so it reuses the fields of one.
   Cell<uint64_t>& inode() { return offset; }    // truth: of the receiving end; 0 for a child's start-up
   Cell<uint64_t>& last_look() { return size; }  // when /proc last showed an orphan's end to be open, or 0
   Cell<uint16_t>& forwards() { return segment; }  // truth: another heap has a stand-in for it (forwarding.cpp)
-  // Nor has a queue, which may have a stand-in too.
+  // A queue has no range either. It uses forwards() as a channel does.
   Cell<uint32_t>& maxsize() { return slack; }  // truth: 0 is no limit
-  // Nor has a ticket.
+  // A ticket has no range either.
   Cell<uint16_t>& stager() { return segment; }  // truth: the member that it belongs to, or kPosted
-  // A cooling range is never referred to, and so needs no serial.
+  // Nothing refers to a cooling range, so its serial is free for another use.
   Cell<Life>& cooler() { return serial; }  // truth: the process that is punching it out
 };
 static_assert(sizeof(Record) == 64);
@@ -171,14 +176,14 @@ struct Segment {
   Cell<Index> first;            // its first range
 };
 
-// A seat stands in for a spawned child until it has read its arguments, or for another family that
-// forwards this heap's blocks.
+// A Seat takes a member's slot, but is not a process. It stands in for a spawned child until the child has read its
+// arguments, or for another family that forwards this heap's blocks. For Immortal, see DOUBT.
 enum class State : uint8_t { Free, Process, Seat, Immortal };
 
-// Each member has a cache line of its own, because every message changes its list.
+// Each member has a cache line of its own, because every message that it sends changes its `staged` list.
 struct alignas(64) Member {
   Cell<State> state;  // truth
-  Cell<bool> guest;   // of another family; only a hint for when guests may leave
+  Cell<bool> guest;   // It is of another family. This is only a hint, for deciding when guests may leave.
   Cell<Life> life;    // truth
   List staged;        // its tickets that are not posted yet
 };
@@ -188,13 +193,13 @@ struct Bins {
   List lists[kBins];
 };
 
-// The first three fields stay where they are in every version.
+// These three fields start the file in every version, so that any version can recognise a heap of another.
 struct Identity {
   uint64_t magic, version, id;
 };
 
 struct Header {
-  // Every operation reads these fields, and few write them, so each core keeps its own copy of the lines.
+  // Every operation reads these fields and few write them, so their cache lines stay valid on every core.
   Identity identity;
   bool can_punch;
   Cell<bool> broken;             // the derived fields cannot be trusted
@@ -205,10 +210,10 @@ struct Header {
   Cell<uint64_t> retirements;    // changes when a segment is retired, so that members unmap it
   Cell<uint64_t> max_bytes, max_idle_bytes;
   Cell<uint64_t> last_sweep;  // by milliseconds_now(), as are all times here
-  Cell<bool> overdue;         // only a hint: what the dead held has left more idle than the limits allow
-  uint64_t proc_device;       // the /proc of the process that made the heap
+  Cell<bool> overdue;         // only a hint: freeing what the dead held left more memory idle than the limits allow
+  uint64_t proc_device;       // identifies the mount of /proc that the heap's creator saw
 
-  // Nearly every operation writes these fields, so they come with the lock, in one cache line.
+  // Nearly every operation writes these fields, so they share one cache line with the lock.
   alignas(64) std::atomic<uint64_t> lock;  // see lock.h
   Cell<uint64_t> serial;                   // truth
   Cell<uint64_t> used_bytes, idle_bytes;
@@ -219,7 +224,7 @@ struct Header {
   Cell<uint64_t> file_size;                 // truth
   List channels, queues, cooling;
 
-  // These only decide when and how something is done, so any value is safe.
+  // These fields only decide when and how some work is done, so any value is safe after a death.
   Cell<uint32_t> joined_since_sweep;
   Cell<uint64_t> grown_since_sweep, grown_since_check, orphaned_since_sweep;
   Cell<uint64_t> last_look, look_duration;  // of the last search of /proc

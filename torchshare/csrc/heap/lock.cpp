@@ -23,13 +23,14 @@ void futex_wake(const void* word, int sleepers) noexcept {
 }
 
 bool SharedMutex::wait(uint64_t mine) {
-  // An owner that is running keeps the lock for less time than a sleep costs.
+  // Spin first: an owner that is running releases the lock in less time than it takes to sleep and wake.
   for (int spin = 0; spin < kSpins; ++spin) {
     relax();
     uint64_t seen = word_.load(std::memory_order_relaxed);
     if (seen == 0 && word_.compare_exchange_strong(seen, mine, std::memory_order_acquire)) return false;
   }
-  // From here on this process may use up a wake-up, so it takes the lock with the bit set, to pass one on.
+  // From here on this process may receive the one wake-up that an unlock sends, while others stay asleep. So it takes
+  // the lock with kSleepers set, which makes its own unlock wake the next sleeper.
   for (uint64_t waited = 0;;) {
     uint64_t seen = word_.load(std::memory_order_relaxed);
     const uint64_t wanted = (seen == 0 ? mine : seen) | kSleepers;
@@ -42,7 +43,7 @@ bool SharedMutex::wait(uint64_t mine) {
     waited = seen == wanted ? waited + sleep : 0;
     if (waited == 0) continue;
     if (!file_.lives(seen >> 1) && word_.compare_exchange_strong(seen, mine | kSleepers)) return true;
-    // A process that has closed the heap's descriptor cannot see a death. It gives up rather than hang.
+    // A process that has closed the heap's descriptor cannot tell whether the owner died. It throws rather than hang.
     if (!file_.intact() && (longest_wait_ = std::max(longest_wait_, waited)) > kBlindPatience) file_.require_intact();
   }
 }

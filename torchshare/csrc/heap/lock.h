@@ -11,12 +11,13 @@
 
 namespace torchshare::heap {
 
-// Sleeps while the 32 bits at `word` are `expected`, until a wake-up, a signal or the time-out. A process may be
-// killed before it wakes others, or just after it was woken in their place, so no sleep is without a time-out.
+// Sleeps while the 32 bits at `word` are `expected`, until a wake-up, a signal or the time-out. Every sleep has a
+// time-out because a wake-up can be lost: a process may be killed before it sends one, or just after it received the
+// one that another sleeper could have used.
 void futex_wait(const void* word, uint32_t expected, uint64_t milliseconds) noexcept;
 void futex_wake(const void* word, int sleepers) noexcept;
 
-// One turn of a loop that spins.
+// Tells the processor that this thread is spinning. Call it once in each turn of the loop.
 inline void relax() {
 #if defined(__x86_64__)
   __builtin_ia32_pause();
@@ -51,7 +52,7 @@ class SharedMutex {
 
   std::atomic<uint64_t>& word_;
   const File& file_;
-  uint64_t longest_wait_ = 0;  // milliseconds spent on one owner while the heap's descriptor was closed
+  uint64_t longest_wait_ = 0;  // the longest wait for one owner, in milliseconds, with the heap's descriptor closed
 };
 
 }  // namespace torchshare::heap

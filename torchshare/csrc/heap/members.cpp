@@ -10,7 +10,7 @@ namespace {
 
 constexpr uint32_t kJoinsPerSweep = 32;
 
-// Never destroyed: other threads may fork or release while the process exits.
+// The list is never destroyed, because other threads may fork or release while the process exits.
 std::vector<Heap*>& attached() {
   static auto* heaps = new std::vector<Heap*>;
   return *heaps;
@@ -27,7 +27,8 @@ std::mutex& Heap::process_mutex() {
   return *mutex;
 }
 
-// The heap that this process has made or joined last, other than as a guest. Its owner keeps it for good.
+// Returns the heap that this process made or joined last, other than as a guest. The pointer stays valid without the
+// mutex, because the owner of that Heap never destroys it.
 Heap* Heap::family_heap() {
   std::lock_guard lock(process_mutex());
   const auto found = std::find_if(attached().rbegin(), attached().rend(), [](Heap* heap) { return !heap->guest_; });
@@ -74,7 +75,8 @@ Heap::Birth Heap::give_birth() {
   return birth;
 }
 
-// The caller has the process's mutex, so no forked child gets the description and keeps this life going.
+// The caller has the process's mutex, which holds off forks. A child that was forked meanwhile would inherit the
+// descriptor, and this process would seem alive after its death.
 void Heap::come_alive() {
   const Birth birth = give_birth();
   anchor_ = File::anchor(birth.description);
@@ -106,10 +108,10 @@ uint32_t Heap::claim_slot(State state, Life life) {
               " members, and this process would be one more. Run fewer processes at once.");
 }
 
-// Without the lock the answer is only a hint, because the slot may change hands meanwhile.
+// Without the lock the answer is only a hint, because another process may take over the slot meanwhile.
 bool Heap::is_dead(uint32_t number) const {
   const Member& member = header_.members[number];
-  // The state is read again after the probe: a member turns immortal without the lock.
+  // The state is read again after lives(), because a member can become immortal without taking the lock.
   return member.state != State::Free && !file_.lives(member.life) && member.state != State::Immortal;
 }
 
@@ -126,7 +128,7 @@ bool Heap::reap_if_dead(uint32_t member) {
   space_.on_behalf_of_others([&] {
     for (const List& staged = header_.members[member].staged; staged.first != kNone;) drop_ticket(staged.first);
     table_.for_each_hold(member, [&](Index index) { remove_holder(member, index); });
-    space_.owe(header_.idle_bytes);  // it may have died in debt
+    space_.owe(header_.idle_bytes);  // The member may have died before it punched out what it owed.
   });
   header_.members[member].state = State::Free;  // COMMIT
   return true;
@@ -144,7 +146,8 @@ void Heap::lower_member_end() {
   header_.joined_since_sweep = 0;
 }
 
-// Stops at the first other holder that lives: it will release the record, or be found dead later.
+// Reaps the dead holders of a record. It stops at the first other holder that is alive, since the record stays anyway
+// until that holder releases it or is found dead.
 void Heap::reap_dead_holders(Index index) {
   for (uint32_t member = 0; member < header_.member_end && table_[index].holders > 1; ++member) {
     const bool holder = member != me_ && header_.members[member].state != State::Free && table_.holds(member, index);
@@ -152,10 +155,10 @@ void Heap::reap_dead_holders(Index index) {
   }
 }
 
-// Makes the coming child a holder of all that this process holds. If the fork fails, the child's
-// description is closed, and it is a dead member like any other.
+// Runs before a fork, and makes the child a holder of all that this process holds. If the fork fails, the description
+// with the child's life is closed, so its slot is reaped like that of any dead member.
 void Heap::enter_child() noexcept {
-  if (me_ == kNobody) return;  // all that it has is from an immortal ancestor
+  if (me_ == kNobody) return;  // A process that is no member has only blocks that an immortal ancestor holds (DOUBT).
   try {
     Lock lock(*this, {});
     Birth birth = give_birth();
@@ -186,9 +189,9 @@ void Heap::after_fork_in_parent() noexcept {
 void Heap::after_fork_in_child() noexcept {
   for (Heap* heap : attached()) {
     const Birth birth = std::exchange(heap->child_, Birth());
-    heap->anchor_.release();       // the parent's was not inherited, and its address is free for others
-    heap->space_.forget_mapped();  // nor are the page tables of a shared mapping
-    heap->space_.take_debt();      // the parent pays it
+    heap->anchor_.release();       // The anchor was not inherited. Another mapping may have its address.
+    heap->space_.forget_mapped();  // A child does not inherit the page tables of a shared mapping.
+    heap->space_.take_debt();      // The parent pays the debt, so the child drops it.
     heap->pid_ = getpid();
     heap->me_ = std::exchange(heap->child_slot_, kNobody);
     heap->life_ = 0;

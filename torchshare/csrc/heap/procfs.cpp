@@ -21,7 +21,8 @@ namespace {
 
 constexpr int kMostRounds = 16;
 
-// A process that is gone or closed to us is no reason for doubt. Our own lack of means to look is.
+// Set when this process lacks the descriptors or the memory to read /proc, which makes a search unreliable. It is not
+// set when another process has ended, or denies access to its entries.
 thread_local bool could_not_look;
 
 void note_failure() { could_not_look |= errno == EMFILE || errno == ENFILE || errno == ENOMEM; }
@@ -62,7 +63,7 @@ uint64_t cgroup_room(const Hierarchy& kind, const std::string& folder, uint64_t 
   const uint64_t limit = number_in(folder + kind.limit).value_or(UINT64_MAX);
   if (limit >= uint64_t(1) << 62) return UINT64_MAX;
   const std::string statistics = read_text(folder + "/memory.stat"), prefix = kind.statistics;
-  // The first version does not say which of the kernel's own memory it can reclaim, so all of it counts.
+  // cgroup v1 does not say how much of the kernel's own memory can be reclaimed, so all of it counts as reclaimable.
   const uint64_t reclaimable = field(statistics, prefix + "inactive_file ").value_or(0) +
                                field(statistics, prefix + "active_file ").value_or(0) +
                                field(statistics, "slab_reclaimable ").value_or(0) +
@@ -73,7 +74,8 @@ uint64_t cgroup_room(const Hierarchy& kind, const std::string& folder, uint64_t 
   return less(limit + reclaimable, number_in(folder + kind.usage).value_or(0)) + swap;
 }
 
-// ZFS keeps its cache outside the page cache, so /proc/meminfo counts it as used. It shrinks down to `c_min`.
+// Returns how much of the ZFS cache can be freed. ZFS keeps it outside the page cache, so /proc/meminfo counts it as
+// used, though it can shrink to `c_min`.
 uint64_t zfs_cache() {
   const std::string statistics = read_text("/proc/spl/kstat/zfs/arcstats");
   const auto value = [&](const std::string& name) {
@@ -96,8 +98,9 @@ void for_each_numbered(const std::string& path, Visit visit) {
   }
 }
 
-// Both ends of a pipe have one inode. On Linux the mode of the link tells them apart. Under gVisor every link has
-// every permission, and the descriptor's flags have to be read. True in doubt.
+// Whether a descriptor of a pipe is open for reading. Both ends of a pipe have the same inode. On Linux the mode of
+// the link in /proc tells them apart. Under gVisor every link has every permission, so the descriptor's flags have to
+// be read. Returns true if neither says.
 bool can_read(const std::string& process, int folder, const char* name) {
   struct stat link;
   if (fstatat(folder, name, &link, AT_SYMLINK_NOFOLLOW) == 0 && !(link.st_mode & S_IRUSR)) return false;
@@ -132,7 +135,8 @@ Room memory_room() {
     freeable += field(memory, key).value_or(0);
   }
   Room room{available ? std::max(*available, freeable) * 1024 + swap + zfs_cache() : UINT64_MAX, "this machine"};
-  if (struct sysinfo machine; !available && sysinfo(&machine) == 0) {  // a coarser bound, which takes no descriptor
+  // sysinfo gives a coarser bound than /proc/meminfo, but needs no descriptor.
+  if (struct sysinfo machine; !available && sysinfo(&machine) == 0) {
     room.bytes = less(machine.totalram + machine.freeswap, machine.sharedram) * machine.mem_unit;
   }
 
@@ -141,7 +145,7 @@ Room memory_room() {
     size_t at = groups.find(kind.marker);
     if (at == std::string::npos) continue;
     at += std::strlen(kind.marker);
-    // Any ancestor may set the limit; in a container only the last of them is visible, as the root.
+    // The limit may be set on any ancestor of this cgroup. A container sees only its own cgroup, mounted as the root.
     for (std::string path = groups.substr(at, groups.find('\n', at) - at);; path.resize(path.rfind('/'))) {
       const uint64_t bytes = cgroup_room(kind, kind.root + path, swap);
       if (bytes < room.bytes) room = {bytes, "this process's cgroup"};

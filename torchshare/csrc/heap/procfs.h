@@ -11,14 +11,16 @@ struct Room {
   const char* where;  // "this machine" or "this process's cgroup"
 };
 
-// The most memory that this process could still be given, if every cache were dropped. Unbounded where nothing says.
+// Returns the most memory that this process could still be given if every cache were dropped. The result is
+// UINT64_MAX if the system reports no bound.
 Room memory_room();
 
-// Tells one mount of /proc from another, which may show the processes of another PID namespace.
+// Returns a number that identifies this mount of /proc. Another mount may show the processes of another PID
+// namespace.
 uint64_t proc_device();
 
-// Those of the pipes and sockets that any process in /proc has open for reading. All of them, if this process
-// lacks the descriptors to find out.
+// Takes the inodes of pipes and sockets, and returns those that any process in /proc has open for reading. Returns
+// all of them if this process lacks the descriptors or the memory to find out.
 std::set<uint64_t> open_for_reading(std::set<uint64_t> inodes);
 
 }  // namespace torchshare::heap

@@ -1,4 +1,4 @@
-// The life of a queue's record: its start, its repair and its end. queue/queue.h states the rules.
+// Creating, repairing and ending a queue's record. queue/queue.h states the rules.
 #include <algorithm>
 #include <map>
 
@@ -22,7 +22,7 @@ Index Heap::add_queue(uint32_t maxsize) {
   return index;
 }
 
-// Whether a posted ticket is of a message that never arrived in its queue, or has left it (OUTSIDE).
+// Whether a posted ticket belongs to a message whose put never finished, or that has left its queue (OUTSIDE).
 bool Heap::is_outside_window(Index index) const {
   const Record& ticket = table_[index];
   if (ticket.place.role == Role::Loose) return false;
@@ -41,9 +41,10 @@ void Heap::sort_messages(Index index) {
   for (const auto& [distance, ticket] : tickets) table_.append(queue.messages, ticket);
 }
 
-// The queues that no process holds, and to which tickets lead only from others like them (END).
+// Returns the queues that no process holds, and whose only tickets lie in other unreachable queues or in themselves
+// (END).
 std::vector<Reference> Heap::unreachable_queues() const {
-  std::map<Index, uint32_t> unheld;  // for each, the tickets that may lead to it from elsewhere
+  std::map<Index, uint32_t> unheld;  // for each queue without a holder: the tickets to it from outside such queues
   bool any_tickets = false;
   for (Index index = header_.queues.first; index != kNone; index = table_[index].peers.next) {
     if (table_[index].holders == 0) any_tickets |= (unheld[index] = table_[index].tickets) != 0;
@@ -71,7 +72,8 @@ std::vector<Reference> Heap::unreachable_queues() const {
   return rest;
 }
 
-// The last ticket in a queue, or the last one that leads to it, frees its record.
+// Dropping the last ticket in a queue, or the last ticket to it, frees the queue's record. So each step first checks
+// that the record is still the same queue.
 void Heap::drop_unreachable_queues() {
   for (const auto& [index, serial] : unreachable_queues()) {
     if (!table_.matches(index, serial)) continue;

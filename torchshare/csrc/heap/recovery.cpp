@@ -1,6 +1,6 @@
-// Deriving everything from the truth (TRUTH). It runs after a member has died with the lock in hand, and
-// when trim() shortens the table. It can itself be cut short at any store, and the next holder of the
-// lock starts it again.
+// Rebuilding every derived field from the truth (TRUTH). A rebuild runs after a member has died with the lock held,
+// and when trim() shortens the table. If a death cuts it short at any store, the next owner of the lock starts it
+// again.
 #include "heap.h"
 
 namespace torchshare::heap {
@@ -63,7 +63,7 @@ void Heap::count_pins() {
     if (table_[index].kind != Kind::Ticket) continue;
     auto& [target, channel] = table_[index].ticket;
     if (table_[index].stager() != kPosted) {
-      channel = kNone;  // its posting may have been cut short
+      channel = kNone;  // A death during posting may have left the channel set on a ticket that is still staged.
     } else if (is_outside_window(index)) {
       table_[index].kind = Kind::Unused;  // COMMIT
       continue;

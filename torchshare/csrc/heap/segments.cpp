@@ -14,13 +14,14 @@ constexpr uint64_t kLargestStep = 256 << 20;
 Index Space::grow(uint64_t size) {
   const Arena arena = arena_for(size);
   const uint64_t exact = round_up(size, kSmallestLarge);
-  // Segments grow with the heap, so that they stay few, and leave room for a slightly larger request.
+  // The more the heap holds, the larger the segment, so that segments stay few. The size is also rounded up, to leave
+  // room for a slightly larger request later.
   const uint64_t step = std::clamp<uint64_t>(header_.used_bytes / 4, kSmallestSegment[arena], kLargestStep);
   const uint64_t wanted = std::max(exact, step);
   try {
     return add_segment(arena, round_up(wanted, uint64_t(1) << (log2_of(wanted) - 3)));
   } catch (const Error&) {
-    return add_segment(arena, exact);  // a limit on file size or address space may still allow this
+    return add_segment(arena, exact);  // The exact size may still fit under a limit on file size or address space.
   }
 }
 
@@ -49,7 +50,7 @@ Index Space::add_segment(Arena arena, uint64_t size) {
   return add_free(Kind::Cold, number, 0, size, kNone);
 }
 
-// The places of retired segments are used again, so that the file grows with what is in use at one time.
+// A retired segment's place in the file is reused, so the file's size depends only on how much is in use at one time.
 uint64_t Space::first_gap_in_file(uint64_t size) const {
   std::vector<std::pair<uint64_t, uint64_t>> regions;  // offset, size
   for (uint32_t number = 0; number < header_.chunk_count; ++number) {
@@ -128,7 +129,7 @@ Mapping Space::map(uint64_t offset, uint64_t size) {
 }
 
 void Space::unmap_unused() {
-  if (!file_.intact()) return;  // they could not be mapped again
+  if (!file_.intact()) return;  // Without the heap's descriptor, a segment could not be mapped again.
   for (View& view : views_) {
     if (view.users == 0) discard(view);
   }

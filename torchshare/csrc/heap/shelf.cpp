@@ -79,7 +79,8 @@ bool Shelf::send(const Entry& entry, const Descriptor& descriptor) const {
   return sendmsg(in_.get(), &packet.header, MSG_DONTWAIT | MSG_NOSIGNAL) == sizeof entry;
 }
 
-// The first entry, which stays on the shelf. No descriptor if this process has none to spare.
+// Reads the first entry without removing it, and returns its descriptor. The result is empty if this process cannot
+// open another descriptor.
 Descriptor Shelf::peek(Entry& entry) const {
   Packet packet({});
   const int flags = MSG_PEEK | MSG_DONTWAIT | MSG_CMSG_CLOEXEC;

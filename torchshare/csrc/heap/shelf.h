@@ -1,8 +1,8 @@
 // Descriptors that a whole family keeps open: those of other heaps, whose tensors it has forwarded.
 //
-// The shelf is a pair of nameless Unix sockets that every member inherits. A descriptor that was sent into it
-// and not received stays open for as long as any member lives, though that member has never seen it.
-// Callers hold the lock of the family's heap. A death at any point leaves at worst an entry twice.
+// The shelf is a pair of nameless Unix sockets that every member inherits. The kernel keeps a descriptor open while
+// it waits in a socket. So one that is sent into the shelf stays open for as long as any member lives, even a member
+// that has never received it. Callers hold the lock of the family's heap. At worst, a death duplicates an entry.
 #pragma once
 
 #include <functional>
@@ -28,7 +28,7 @@ class Shelf {
   // Takes over the sockets that a parent's open() returned.
   void adopt(Descriptor in, Descriptor out);
 
-  // False if there is no room. `descriptor` stays the caller's.
+  // Returns false if the shelf has no room. The caller keeps ownership of `descriptor`.
   bool put(const Entry& entry, const Descriptor& descriptor);
   // Takes off the entries that `keep` rejects. Returns one descriptor for each heap that had any entry, by its id.
   std::map<uint64_t, Descriptor> filter(const std::function<bool(const Entry&)>& keep);

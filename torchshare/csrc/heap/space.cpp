@@ -26,7 +26,8 @@ uint64_t Space::size_for(uint64_t length) {
 Index Space::find(Kind temperature, uint64_t size) const {
   const Bins& bins = header_.bins[arena_for(size)][temperature == Kind::Warm];
   uint32_t bin = bin_for(size);
-  // Its own bin may hold smaller ranges, but it is also where a freed block of this very size went.
+  // The bin for `size` may also hold ranges that are too small. Try a few of its ranges anyway, because a freed block
+  // of exactly this size would be there.
   Index range = bins.lists[bin].first;
   for (int tries = 0; range != kNone && tries < kTriesInBin; ++tries, range = table_[range].peers.next) {
     if (table_[range].size >= size) return range;
@@ -75,7 +76,7 @@ void Space::carve(Index range, uint64_t size) {
   if (table_[range].size < size) {
     const Index next = table_[range].neighbours.next;
     unlist(next);
-    table_[range].kind = table_[next].kind;  // which is what the part beyond `size` must stay
+    table_[range].kind = table_[next].kind;  // The part beyond `size` must keep the temperature of `next`.
     absorb_next(range);
   }
   if (table_[range].size > size) list(split(range, size));
@@ -190,7 +191,7 @@ void Space::rebuild(std::vector<Index> taken) {
     }
     gap_until(header_.segments[segment].size);
   }
-  owe_all_idle();  // nothing says any more which of the gaps have pages
+  owe_all_idle();  // Which gaps have pages is unknown after a rebuild, so all count as warm and are punched out.
 }
 
 uint64_t Space::file_offset(Index range) const {

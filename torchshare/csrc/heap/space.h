@@ -1,7 +1,8 @@
 // The segments, and which of their ranges are free. Callers hold the heap's lock.
 //
-// A free range is warm (it has its pages) or cold (they were punched out). Neighbours of one
-// temperature merge, and each range sits in a bin by its size, so that a fit is found in constant time.
+// A free range is warm (it has its pages) or cold (they were punched out). Neighbours of the same temperature merge.
+// Each free range is listed in the bin for its size, so that a fit is found in constant time. A range that has been
+// taken out of its bin is called unlisted.
 // The methods are in space.cpp (ranges), segments.cpp and cooling.cpp.
 #pragma once
 
@@ -40,8 +41,8 @@ class Space {
   Index find_partly_warm(uint64_t size) const;
   // Adds a segment with room for `size`, and returns its cold range.
   Index grow(uint64_t size);
-  // Takes the first `size` bytes of a free range off the lists. They keep its record. If it is too short,
-  // the rest comes from the free range after it.
+  // Unlists the first `size` bytes of a free range, which keep the range's record. If the range is shorter than
+  // `size`, the missing bytes come from the free range after it.
   void carve(Index range, uint64_t size);
   void free(Index range);
   // Makes every gap between the blocks and cooling ranges in `taken` a free range.
@@ -50,7 +51,8 @@ class Space {
   // These add to the debt of the operation in progress.
   void owe(uint64_t bytes);
   void owe_all_idle();
-  // Runs `take_back`, which frees what others have left. That is not this operation's debt, so it becomes overdue.
+  // Runs `take_back`, which frees memory that other processes left behind. This operation does not owe that memory,
+  // so any debt that results is dropped, and the heap is marked as overdue for later operations to pay.
   template <class TakeBack>
   void on_behalf_of_others(TakeBack take_back) {
     const uint64_t own = debt_.above_limit;
@@ -58,20 +60,23 @@ class Space {
     if (std::exchange(debt_.above_limit, own) != own) header_.overdue = true;
   }
   void note_overdue() { header_.overdue = header_.idle_bytes > idle_limit(); }
-  // Owes the warm ranges of large segments without a block, which are then retired. False if there are none.
+  // Adds to the debt the warm ranges of each large segment that has no block, so that the segment is retired once
+  // they are punched out. Returns false if there are no such ranges.
   bool owe_empty_segments();
-  // Moves that debt into `debt`, and marks the next few MiB of it as cooling. No range means that it is paid.
+  // Moves the debt of the operation in progress into `debt`, and marks the next few MiB to punch out as cooling.
+  // Returns a piece without a range once the debt is paid.
   Piece begin_cooling(Debt& debt, Life life);
   void end_cooling(Index range);
-  // Makes the ranges warm again whose cooling was cut short by a death.
+  // Makes a cooling range warm again if the process that was punching it out has died.
   void reap_cooling();
 
-  // What is left to do once the lock is free. These three need only the process's mutex.
+  // Chores are the punching and unmapping that wait until the heap's lock is free. These three methods need only the
+  // process's mutex.
   bool has_chores() const { return debt_.above_limit || debt_.in_any_case || !unwanted_.empty(); }
   Debt take_debt() { return std::exchange(debt_, {}); }
   std::vector<Mapping> take_unwanted() { return std::exchange(unwanted_, {}); }
 
-  // Lets go of the segments that other members have retired.
+  // Drops this process's mappings of the segments that other members have retired.
   void catch_up() {
     if (retirements_ != header_.retirements) unmap_retired();
   }
@@ -79,10 +84,12 @@ class Space {
   char* enter(Index range);
   void leave(uint16_t segment) noexcept { views_[segment].users -= 1; }
   bool try_to_map(Index range);
-  // The address of a range that is not entered. It is valid until the next call that maps, or the lock is free.
+  // Returns the address of a range without enter(). The address is valid only until the next call that maps a
+  // segment, or until the heap's lock is released.
   char* address_of(Index range) { return view_of(range).mapping.as<char>() + table_[range].offset; }
-  // Whether this process's page tables cover the first `warm` bytes of an entered block. From now on they
-  // are taken to cover those, and not the rest. It is a hint: a wrong answer only costs time.
+  // Returns whether this process's page tables cover the first `warm` bytes of an entered block. It then records
+  // those bytes as covered, and the rest of the block as not covered. The answer is a hint: a wrong one only costs
+  // time.
   bool note_mapped(Index block, uint64_t warm) noexcept;
   void forget_mapped() noexcept;
   void unmap_unused();
@@ -93,7 +100,7 @@ class Space {
     Mapping mapping;
     uint64_t serial = 0;  // of the segment
     uint64_t users = 0;
-    std::vector<bool> mapped;  // for each stretch of kSmallestLarge
+    std::vector<bool> mapped;  // for each kSmallestLarge bytes: whether this process's page tables cover them
   };
 
   View& view_of(Index range);
@@ -119,7 +126,7 @@ class Space {
   Table& table_;
   Header& header_;
   std::vector<View> views_;
-  uint64_t retirements_ = 0;       // as many as `views_` knows of
+  uint64_t retirements_ = 0;       // the header's count of retirements when `views_` was last brought up to date
   std::vector<Mapping> unwanted_;  // to be unmapped without the lock
   Debt debt_;
 };

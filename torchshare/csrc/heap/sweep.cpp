@@ -11,8 +11,9 @@ namespace torchshare::heap {
 namespace {
 
 constexpr uint64_t kTimePerSweep = 200, kTimePerSweepPerMember = 2;  // in milliseconds
-// A search of /proc takes milliseconds. It waits until orphans pin this much, and then for this many times the
-// duration of the last search, unless they pin very much.
+// A search of /proc takes milliseconds. So it waits until orphans pin kWorthALook bytes, and until kRestPerLook times
+// the duration of the last search has passed. It starts at once if orphans that no search has seen yet pin
+// kWorthALookAtOnce bytes.
 constexpr uint64_t kWorthALook = 4 << 20, kWorthALookAtOnce = 64 << 20;
 constexpr uint64_t kRestPerLook = 50;
 constexpr uint64_t kTimeBetweenLooksAtOneEnd = 1000;
@@ -38,7 +39,8 @@ void Heap::sweep(bool thorough) {
   pay_overdue(UINT64_MAX);
 }
 
-// The memory is punched out as the lock is let go. The call after the last payment clears the mark.
+// Takes on up to `most` bytes of the overdue memory, which ~Lock() punches out. The `overdue` mark is cleared by the
+// first call that finds the idle memory within its limit.
 void Heap::pay_overdue(uint64_t most) {
   if (!header_.overdue) return;
   Lock lock(*this);
@@ -47,7 +49,7 @@ void Heap::pay_overdue(uint64_t most) {
 }
 
 void Heap::take_back(bool thorough) {
-  std::vector<uint32_t> dead;  // found without the lock, since each member takes a system call
+  std::vector<uint32_t> dead;  // The dead are found without the lock, because each check is a system call.
   for (uint32_t member = 0; member < header_.member_end; ++member) {
     if (is_dead(member)) dead.push_back(member);
   }
@@ -59,7 +61,7 @@ void Heap::take_back(bool thorough) {
     header_.grown_since_sweep = 0;
     header_.orphaned_since_sweep = 0;
   }
-  // A dropped ticket may have been all that pinned another channel, hence the rounds.
+  // Repeat until nothing is dropped: a dropped ticket may have been the last pin of another channel.
   while (drop_orphans(thorough)) continue;
 }
 
@@ -68,7 +70,8 @@ bool Heap::orphaned(Index index) const {
   return record.kind == Kind::Channel && record.holders == 0 && record.tickets == 0 && !record.keeps_unread;
 }
 
-// Roughly what a channel's unread tickets pin. It stops counting where more would change no decision.
+// Estimates the bytes that a channel's unread tickets pin. It stops at kWorthALookAtOnce, because a larger count
+// would change no decision.
 uint64_t Heap::unread_bytes(Index channel) const {
   uint64_t bytes = 0;
   const Record& record = table_[channel];
@@ -110,8 +113,9 @@ bool Heap::drop_orphans(bool thorough) {
     for (const Reference& orphan : orphans) inodes.insert(table_[orphan.index].inode());
   }
   if (orphans.empty()) return false;
-  // The table knows the ends that multiprocessing made. A program may also have duplicated one, or passed it to
-  // another program: only the kernel knows that. A process with a /proc of its own sees too few processes to tell.
+  // The table knows only the receiving ends that multiprocessing made. A program may have duplicated one, or passed
+  // it to another program, and only /proc shows that. A process with another mount of /proc than the heap's creator
+  // may not see every process, so it takes all ends to be open.
   inodes.erase(0);
   const uint64_t start = milliseconds_now();
   const auto still_open = proc_device() == header_.proc_device ? open_for_reading(inodes) : inodes;
@@ -132,7 +136,7 @@ bool Heap::drop_orphans(bool thorough) {
   return dropped;
 }
 
-// The channel is unpinned, so its last ticket frees it.
+// Nothing pins the channel, so dropping its last ticket frees its record, which ends the loop.
 void Heap::drop_unread(Reference channel) {
   while (table_.matches(channel.index, channel.serial)) drop_ticket(table_[channel.index].unread.first);
 }

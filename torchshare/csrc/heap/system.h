@@ -1,4 +1,4 @@
-// Errors, and owners for what the kernel hands out.
+// Errors, classes that own a descriptor or a mapping, and small helpers.
 #pragma once
 
 #include <fcntl.h>
@@ -45,8 +45,9 @@ class Descriptor {
   int number_;
 };
 
-// A program that closed a standard stream expects to reopen it, and libraries write to it regardless. The result
-// is empty, with errno set, if the descriptor is empty or cannot be moved.
+// Moves a descriptor to a number above 2. A program that closed a standard stream expects to get that number back,
+// and libraries write to the number even while it is closed. The result is empty, with errno set, if the descriptor
+// is empty or cannot be moved.
 inline Descriptor above_standard_streams(Descriptor descriptor) {
   if (!descriptor || descriptor.get() > STDERR_FILENO) return descriptor;
   return Descriptor(fcntl(descriptor.get(), F_DUPFD_CLOEXEC, STDERR_FILENO + 1));
@@ -99,14 +100,14 @@ inline uint64_t milliseconds_now() {
   return uint64_t(now.tv_sec) * 1000 + now.tv_nsec / 1'000'000;
 }
 
-// `a` less `b`, but not below zero.
+// Returns `a - b`, or 0 if that would be negative.
 constexpr uint64_t less(uint64_t a, uint64_t b) { return a > b ? a - b : 0; }
 
 // `step` is a power of two.
 constexpr uint64_t round_down(uint64_t value, uint64_t step) { return value & ~(step - 1); }
 constexpr uint64_t round_up(uint64_t value, uint64_t step) { return round_down(value + step - 1, step); }
 
-// "3145728 bytes (3.0 MiB)"
+// Returns a text such as "3145728 bytes (3.0 MiB)".
 inline std::string describe_bytes(uint64_t bytes) {
   std::string exact = std::to_string(bytes) + " bytes";
   if (bytes < 1024) return exact;

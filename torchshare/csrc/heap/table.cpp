@@ -80,7 +80,8 @@ Index Table::take() {
     return index;
   }
   index = h.record_end;
-  if (index >= h.chunk_count * kChunkRecords) add_chunk();  // only a rebuild gets here without spare
+  // Only a rebuild can run out of records here. Every other operation checks has_spare() first.
+  if (index >= h.chunk_count * kChunkRecords) add_chunk();
   h.record_end = index + 1;
   return index;
 }

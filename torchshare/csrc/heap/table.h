@@ -22,19 +22,20 @@ class Table {
 
   // Maps the chunks that other members have added.
   void catch_up();
-  // Whether one operation can take the records that it needs, and leave enough for a rebuild.
+  // Whether enough records are unused for one operation, and for a rebuild after it.
   bool has_spare() const;
   void add_chunk();
   Index take();
   void give_back(Index index);
-  // Derives the list of unused records, and ends the table at the last used one.
+  // Rebuilds the list of unused records, and lowers `record_end` to just after the last record in use.
   void compact();
   // Whether so many records are unused that a rebuild is worth its time.
   bool is_sparse() const;
-  // Returns the pages behind the last record and the last member to the kernel.
+  // Returns to the kernel the table's pages that lie beyond the last record, and beyond the last member's row of
+  // bits.
   void punch_unused() const;
 
-  // These two add to the front and to the back.
+  // push() adds to the front of the list, and append() to the back.
   void push(List& list, Index index, Links Record::*links = &Record::peers) const;
   void append(List& list, Index index, Links Record::*links = &Record::peers) const;
   void remove(List& list, Index index, Links Record::*links = &Record::peers) const;

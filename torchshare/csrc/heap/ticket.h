@@ -7,13 +7,13 @@
 
 namespace torchshare::heap {
 
-// A record, and which of its lives is meant (SERIAL).
+// Names a record. Records are reused, so the serial says which use of the index is meant (SERIAL).
 struct Reference {
   Index index = kNone;
   uint64_t serial = 0;
 };
 
-// A channel as any process may name it. The default names no channel.
+// Names a channel in a way that is valid in every process. The default value names no channel.
 struct ChannelName {
   uint64_t heap = 0, serial = 0, index = kNone;
 };
