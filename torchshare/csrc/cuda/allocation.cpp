@@ -29,7 +29,7 @@ struct Table {
   std::set<int> descriptors;
 };
 
-// Never destroyed: a tensor may be released after the static destructors.
+// The table is never destroyed, because a tensor may be released after the static destructors have run.
 Table& table = *new Table;
 
 void close_descriptors_in_child() {
@@ -61,8 +61,9 @@ void grant(const Mapping& mapping, int device) {
   driver().set_access(mapping.address, mapping.size, &access, std::size_t{1});
 }
 
-// Torch copies between GPUs with kernels that address both, and the peer access that it enables for that
-// does not cover this kind of memory. A peer that the driver turns down here is out of torch's reach too.
+// Torch copies between GPUs with kernels that address the memory of both. The peer access that torch enables for that
+// does not cover this kind of memory, so each peer is granted access here. If the driver refuses a peer, torch could
+// not use peer access with it either, so the refusal is ignored.
 void grant_to_peers(const Mapping& mapping) {
   for (int peer : devices().at(mapping.device).peers) {
     try {
@@ -109,7 +110,7 @@ Allocation::Pointer Allocation::import(const Id& id, int device, std::size_t siz
   allocation->keep(copy);
   Mapping& mapping = allocation->mapping_;
   mapping.size = size;
-  // The descriptor goes in the pointer itself, not behind it.
+  // The driver takes the descriptor's number cast to a pointer, not a pointer to the number.
   driver().import_handle(&mapping.handle, reinterpret_cast<void*>(std::intptr_t{copy}), kHandleDescriptor);
   mapping.has_handle = true;
   allocation->map(granularity_of(device));
@@ -150,7 +151,7 @@ Allocation::Pointer Allocation::containing(Address address) {
 
 void Allocation::keep(int descriptor) {
   std::lock_guard lock(table.mutex);
-  if (descriptor_ >= 0) {  // another thread was first
+  if (descriptor_ >= 0) {  // Another thread has stored a descriptor in the meantime.
     close(descriptor);
     return;
   }

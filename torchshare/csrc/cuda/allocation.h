@@ -1,12 +1,12 @@
 // GPU memory that several processes map, on the driver's virtual memory management API.
 //
-// An allocation has one random id in all processes. Each maps it at most once, and unmaps it when the
-// last shared_ptr goes. The driver frees the memory once no process has a mapping, a handle or a
-// descriptor of it, so there is no count of our own that a crash could leave wrong.
+// An allocation has a random id, which is the same in all processes. Each process maps it at most once, and unmaps it
+// when the last shared_ptr is destroyed. The driver frees the memory once no process has a mapping, a handle or a
+// descriptor of it. So torchshare keeps no count of its own, which a crash could leave wrong.
 //
-// The descriptor stays open as long as the mapping. cuda.h does not promise that an imported handle can be
-// exported again, so a receiver passes on the descriptor that it got. A forked child, which cannot use
-// them, closes all descriptors at once: they would keep the memory from being freed.
+// The descriptor stays open as long as the mapping. cuda.h does not promise that an imported handle can be exported
+// again, so a receiver passes on the descriptor that it got. A forked child closes all of these descriptors as it
+// starts, because it cannot use them and they would keep the memory from being freed.
 #pragma once
 
 #include <memory>
@@ -17,7 +17,7 @@ namespace torchshare::cuda {
 
 using Id = std::array<char, 16>;
 
-// What a process has to give back to the driver. Each member is cleared as it is given back.
+// What a process has to give back to the driver. Each field is cleared as its resource is given back.
 struct Mapping {
   int device = 0;
   std::size_t size = 0;
@@ -34,10 +34,10 @@ class Allocation {
 
   // New memory of at least `size` bytes.
   static Pointer create(const Id& id, int device, std::size_t size);
-  // The memory behind another process's descriptor, which stays the caller's.
+  // Maps the memory behind a descriptor from another process. The caller keeps ownership of `descriptor`.
   static Pointer import(const Id& id, int device, std::size_t size, int descriptor);
 
-  // What this process has mapped, or null. Neither loads the driver.
+  // These return an allocation that this process has mapped, or null. Neither loads the driver.
   static Pointer find(const Id& id);
   static Pointer containing(Address address);
 
@@ -51,7 +51,7 @@ class Allocation {
   Address address() const { return mapping_.address; }
   std::size_t size() const { return mapping_.size; }
 
-  // For another process to import. It stays this allocation's.
+  // Returns a descriptor for another process to import. This allocation owns it, so the caller must not close it.
   int descriptor();
 
  private:

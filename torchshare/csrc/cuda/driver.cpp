@@ -14,7 +14,7 @@ namespace {
 
 constexpr const char* kLibrary = "libcuda.so.1";
 
-// What these point to is never destroyed: a tensor may be released after the static destructors.
+// The loaded Driver is never destroyed, because a tensor may be released after the static destructors have run.
 std::atomic<const Driver*> loaded{nullptr};
 std::atomic<bool> started{false}, in_child{false}, exiting{false};
 
@@ -24,7 +24,8 @@ void bind(void* library, const char* symbol, Call<Signature>& call) {
   if (!call.unchecked) throw Error(std::string("the NVIDIA driver is too old: it lacks ") + symbol);
 }
 
-// Takes no lock, which a fork could leave held. Threads that race load the same functions.
+// Takes no lock, because a forked child could inherit it locked. A race is harmless: each thread loads the same
+// functions.
 const Driver& load() {
   if (const Driver* known = loaded) return *known;
   void* library = dlopen(kLibrary, RTLD_NOW | RTLD_LOCAL);
@@ -77,7 +78,8 @@ std::vector<Device> enumerate(const Driver& api) {
   return all;
 }
 
-// Retained once and for good, as the CUDA runtime does: the last release would destroy the context.
+// Each context is retained once and never released, as in the CUDA runtime, because the last release would destroy
+// it.
 Context primary_context(const Driver& api, int ordinal) {
   static auto& mutex = *new std::mutex;
   static auto& contexts = *new std::map<int, Context>;
@@ -119,7 +121,8 @@ bool closed() noexcept { return in_child || exiting; }
 
 const std::vector<Device>& devices() {
   const Driver& api = driver();
-  static const auto& all = *new std::vector<Device>(enumerate(api));  // tried again if it throws
+  // If enumerate() throws, the next call tries again.
+  static const auto& all = *new std::vector<Device>(enumerate(api));
   return all;
 }
 

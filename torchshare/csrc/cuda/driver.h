@@ -1,8 +1,8 @@
 // The CUDA driver, loaded on first use, and its devices.
 //
-// `driver()` is the only way to a driver call. It refuses in a child forked after the driver started and
-// once the process is exiting. A lock that is held across a driver call is taken only after it, so no
-// child waits for a lock that it inherited.
+// Every driver call goes through `driver()`, which throws in a child that was forked after the driver started, and
+// once the process is exiting. Code that holds a lock across a driver call must call `driver()` before it takes the
+// lock. A forked child then throws, and never waits for a lock that it inherited.
 #pragma once
 
 #include <stdexcept>
@@ -20,7 +20,7 @@ struct Error : std::runtime_error {
 
 [[noreturn]] void fail(const char* call, Result result);
 
-// One function of the driver. Calling it throws an Error that names it.
+// One function of the driver. If a call fails, it throws an Error that names the function.
 template <class Signature>
 struct Call {
   const char* name;
@@ -44,7 +44,7 @@ const Driver& driver();
 // Whether this process was forked after torchshare started the driver.
 bool forked() noexcept;
 
-// Whether `driver()` refuses, now and for good.
+// Whether `driver()` throws because this process was forked or is exiting. Once true, it stays true.
 bool closed() noexcept;
 
 struct Device {
@@ -57,7 +57,7 @@ struct Device {
 // The visible devices, by ordinal.
 const std::vector<Device>& devices();
 
-// Makes a device's primary context, which torch also uses, current on this thread for a while.
+// Makes a device's primary context, which torch also uses, current on this thread until leave() or the destructor.
 class InContext {
  public:
   explicit InContext(int ordinal);

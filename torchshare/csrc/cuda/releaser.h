@@ -6,8 +6,8 @@
 // whole list, waits once for each device in it, and unmaps. A mapping that the driver fails to release is
 // reported on stderr, and tried again with the next allocation or release.
 //
-// Callers must not come here once `closed()` is true: a forked child has no releaser, and may have inherited
-// the mutex locked.
+// Do not call the releaser once `closed()` is true: a forked child has no releaser thread, and may have inherited the
+// mutex locked.
 #pragma once
 
 #include <pthread.h>
@@ -75,7 +75,7 @@ class Releaser {
     std::atexit([] { get().stop(); });
   }
 
-  // The driver must not shut down in the middle of a call from the releaser.
+  // Runs at exit, and waits for the pending releases, so that the driver does not shut down in the middle of one.
   void stop() {
     if (closed()) return;  // a forked child inherits the exit handler
     std::unique_lock lock(mutex_);
@@ -114,12 +114,12 @@ class Releaser {
       if (error.result == kDeinitialized) return true;
       if (!entry.reported) std::fprintf(stderr, "torchshare: while releasing GPU memory, %s.\n", error.what());
       entry.reported = true;
-    } catch (const std::bad_alloc&) {  // it is tried again, like any other failure
+    } catch (const std::bad_alloc&) {  // The mapping is tried again later, as after any other failure.
     }
     return !entry.mapping.has_handle;
   }
 
-  // Goes on from wherever an earlier attempt stopped.
+  // Skips the steps that an earlier, failed attempt has completed.
   static void give_back(Mapping& mapping, std::set<int>& idle_devices) {
     const Driver& api = driver();
     InContext context(mapping.device);

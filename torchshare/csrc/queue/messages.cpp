@@ -52,7 +52,8 @@ bool Queue::try_put(Outgoing* messages, size_t count) {
   return done;
 }
 
-// A few short messages take the lock once. More take it once for every few, and a long one is copied without it.
+// Short bodies are copied with the lock held, up to kLongestShortBody bytes each time it is taken. So a few short
+// messages take the lock only once. A long body, or one that no idle memory has room for, is copied without the lock.
 bool Queue::copy_and_append(Outgoing* messages, size_t count) {
   for (size_t copied = 0;;) {
     uint64_t bytes = 0;
@@ -71,7 +72,7 @@ bool Queue::copy_and_append(Outgoing* messages, size_t count) {
   }
 }
 
-// Returns the body's staged ticket, or kNone unless idle memory has room for it.
+// Copies the body into idle memory, and returns its staged ticket. Returns kNone if no warm range has room for it.
 Index Queue::copy_at_once(const Outgoing& message) {
   heap_.make_ready();
   const Index range = message.length ? heap_.find_warm(heap::Space::size_for(message.length)) : kNone;
@@ -160,7 +161,7 @@ void Queue::receive(Index index, Incoming& message) {
     if (length <= kLongestShortBody) return void(message.bytes.assign(heap_.space_.address_of(target), length));
     message.body = message.pinned.size();
   }
-  // Growing can fail, so it comes before there is a hold to lose.
+  // Grow the vector before taking the hold. If growing failed afterwards, the hold would never be released.
   if (message.pinned.size() == message.pinned.capacity()) message.pinned.reserve(8 + 2 * message.pinned.size());
   message.pinned.push_back({heap_.hold_target(target), ticket.serial});
 }

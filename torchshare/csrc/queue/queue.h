@@ -1,23 +1,25 @@
 // A queue of messages in the heap, for any number of producers and consumers, and the rules that keep it right
 // when a process dies at any instruction. heap/layout.h states the heap's own rules, which all hold here too.
 //
-// A queue is one record of the heap's table, and is pinned like a channel. A message is a block with its bytes,
-// which is its body, and tickets: one for the body, and one for each block, channel or queue that the bytes name.
-// The queue changes only under the heap's lock, so it has no lock, and no recovery, beside the heap's.
+// A queue is one record of the heap's table, and is pinned like a channel. A message consists of a body, which is a
+// block with its bytes, and of tickets: one for the body, and one for each block, channel or queue that the bytes
+// name. The queue changes only under the heap's lock, so it needs no lock and no recovery of its own.
 //
 // WINDOW   Messages are numbered in the order of their arrival, and each ticket bears its message's number. The
-//          queue holds the numbers from `head` up to `tail`. Its size is their difference, so no slot can be lost.
+//          window is the numbers from `head` up to `tail`, and the queue holds those messages. Its size is `tail -
+//          head` and is not counted separately, so a death cannot lose a slot.
 // PUT      A put numbers tickets that it has staged, and then moves `tail`. That one store commits all of its
 //          messages. Until then the tickets end with their process (STAGED).
-// GET      A get becomes a holder of all that the first message pins, and then moves `head`. From that store on,
-//          the message is the receiver's alone, and what it pins ends with the receiver.
+// GET      A get makes the receiver a holder of all that the first message pins, and then moves `head`. From that
+//          store on, the message belongs to the receiver alone, and its pins end if the receiver dies.
 // OUTSIDE  A numbered ticket outside the window was left by a process that died in a put or a get. The heap's
 //          rebuild ends it, and puts the others back in order.
-// END      A queue ends, with its messages, when no process holds it and no ticket leads to it. A ticket in a
-//          queue that ends does not count, so a queue may be sent through itself.
-// BELL     A process that waits owns nothing. It sets a bit in a bell and sleeps on it. Whoever makes a message or
-//          room, or leaves some behind, clears that bit and wakes one sleeper, which sets the bit again for the
-//          others. A death can lose a wake-up, so every sleep ends after a short time.
+// END      A queue ends, with its messages, when no process holds it and no ticket leads to it. A ticket that lies in
+//          an ending queue does not count, so a queue that was sent through itself still ends.
+// BELL     A waiting process owns nothing, so its death blocks nobody. It sets a bit in a bell and sleeps on the
+//          bell. After each put or get, the bell for messages is rung if the queue has one, and the bell for room if
+//          it has room. Ringing clears the bit and wakes one sleeper, which sets the bit again for the others. A
+//          death can lose a wake-up, so every sleep ends after a short time.
 #pragma once
 
 #include <string>
@@ -47,7 +49,8 @@ struct Incoming {
   std::vector<Pinned> pinned;
 };
 
-// One process's handle on a queue, which that process holds meanwhile. Any thread may call any method.
+// One process's handle on a queue. The process must keep its hold on the queue while it uses the handle. Any thread
+// may call any method.
 class Queue {
  public:
   // A `maxsize` of 0 is no limit.
@@ -59,21 +62,22 @@ class Queue {
   uint32_t size() const;
   bool has_room(size_t count) const { return maxsize() == 0 || size() + count <= maxsize(); }
 
-  // Puts all of the messages, or none if they have no room or it throws. Their tickets then stay staged.
+  // Puts all of the messages or none. If the queue has no room for them it returns false. In that case, and if it
+  // throws, their tickets stay staged.
   bool try_put(Outgoing* messages, size_t count);
   // False if the queue is empty. If it throws, the queue is unchanged.
   bool try_get(Incoming& message);
 
-  // These return when it is worth trying again: after the change, a signal, or `milliseconds`, and at the latest
-  // after kLongestSleep.
+  // These return when it is worth trying again: when there may be room or a message, after a signal, or after
+  // `milliseconds`. They never sleep for longer than kLongestSleep.
   void wait_for_room(size_t count, uint64_t milliseconds);
   void wait_for_message(uint64_t milliseconds);
 
   static constexpr uint64_t kLongestSleep = 50;
 
  private:
-  // Spinning pays only while the other side is running, which it is not where processes outnumber cores. So
-  // each spin that fails doubles the number of waits that go straight to sleep.
+  // Spinning helps only while the other side is running, which it often is not when there are more processes than
+  // cores. So each spin that fails doubles the number of later waits that skip the spin and sleep at once.
   struct Spinner {
     template <class Ready>
     bool spin(Ready ready);

@@ -8,11 +8,15 @@
 namespace torchshare::queue {
 namespace {
 
-// The bits of a bell. The others count its rings, so that a sleep which comes too late for one does not begin.
+// The two lowest bits of a bell are flags. The higher bits count its rings, so a process that is about to sleep when
+// the bell rings finds the word changed, and does not sleep.
 constexpr uint32_t kSleepers = 1;
-constexpr uint32_t kWakeAll = 2;  // A sleeper needs room for several messages, and may not be able to use a wake-up.
+// kWakeAll is set by a sleeper that needs room for several messages. It may be unable to use a wake-up that another
+// sleeper could use, so the next ring wakes all of them.
+constexpr uint32_t kWakeAll = 2;
 
-// It has to outlast the waking of a sleeping core, or two sides that have once slept never stop sleeping.
+// A spin has to last longer than a sleeping core takes to wake. Otherwise, once one side has slept, the other's spin
+// ends before the answer comes, and the two sides sleep on every message from then on.
 constexpr std::chrono::microseconds kLongestSpin(150);
 constexpr uint32_t kMostSkippedSpins = 63;
 

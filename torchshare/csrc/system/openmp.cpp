@@ -20,7 +20,7 @@ void before_fork() {
 
 }  // namespace
 
-// From now on, each fork first calls `function`, unless that is null or the forking thread is `spared`.
+// Makes each later fork call `function` first, unless `function` is null or the forking thread is `spared`.
 extern "C" __attribute__((visibility("default"))) void torchshare_pause_at_forks(Pause function,
                                                                                  pthread_t spared) {
   spared_thread = spared;
