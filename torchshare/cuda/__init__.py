@@ -46,7 +46,7 @@ def empty(
 
 
 def share(obj: _T) -> _T:
-    """Move the CUDA tensors of `obj` in place to memory like that of `empty`, and return `obj`.
+    """Move the CUDA tensors of `obj`, in place, to the kind of memory that `empty` uses, and return `obj`.
 
     `obj` is a tensor, a storage, a module, or a container of them. Views and tied weights stay together.
     Tensors on other devices, and those that were moved before, are left alone.

@@ -1,11 +1,11 @@
-"""An allocation of the native route, and how it crosses to another process.
+"""GPU memory that torchshare allocates (the native route), and how it crosses to another process.
 
 Pickling an allocation waits for the device and issues a ticket, which holds the allocation in the sender.
 Loading the message hands the ticket back over the sender's socket, in exchange for the descriptor if the
 receiver has not mapped the allocation yet. From then on the receiver does not need the sender.
 
-An allocation is one object however many storages lie in it, so the pickler's memo makes all this happen
-once per message: a model costs one exchange, not one per parameter.
+All storages in an allocation share one `Allocation` object, which the pickler's memo pickles only once in a
+message. So sending a model costs one exchange for each allocation, not one for each parameter.
 """
 
 import contextlib
@@ -44,7 +44,8 @@ class Allocation:
             return object, ()
         gpu = _driver.devices()[self.device].uuid
         _driver.native().synchronize(self.device)
-        _driver.native().descriptor(self.handle)  # exported here, where a failure reaches the sender
+        # Export the descriptor while pickling, so that a failure is raised in the sender.
+        _driver.native().descriptor(self.handle)
         handover.offer(_name, _provide)
         number = next(_numbers)
         message.on_failure(lambda: _unread.pop(number, None))
@@ -59,7 +60,7 @@ _name = ""
 
 
 def process_name() -> str:
-    """Tells this process from every other, also from one that has its pid later."""
+    """Return a name that no other process has, not even one that gets the same pid later."""
     return _name
 
 
@@ -78,7 +79,10 @@ def containing(address: int) -> Allocation | None:
 
 
 def renew(allocation: Allocation) -> None:
-    """Make a message that is being pickled wait for the device again when it next meets this allocation."""
+    """Make a message that is being pickled wait for the device again when it next meets this allocation.
+
+    The next look-up gives another `Allocation` object, which the pickler's memo does not know.
+    """
     _objects.pop(allocation.id, None)
 
 

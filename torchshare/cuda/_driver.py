@@ -1,4 +1,4 @@
-"""The state of CUDA in this process, its devices, and the way to the native code."""
+"""The state of CUDA in this process, its devices, and access to the extension's CUDA functions."""
 
 import ctypes
 import os
@@ -17,7 +17,10 @@ Mapped = tuple[object, bytes, int, int, int]  # handle, id, device, address, siz
 
 
 class Native(Protocol):
-    """csrc/python/cuda.cpp. A handle keeps its allocation mapped. Failures are TorchShareErrors."""
+    """The functions of csrc/python/cuda.cpp.
+
+    A handle keeps its allocation mapped. A failure raises TorchShareError.
+    """
 
     def forked(self) -> bool: ...
     def devices(self) -> list[tuple[bytes, bool]]: ...
@@ -109,7 +112,7 @@ def require(device: DeviceLike) -> int:
 
 
 def ordinal_of(wanted: str, visible: list[str]) -> int:
-    """Where the GPU with the UUID `wanted` stands among the UUIDs that this process sees."""
+    """Return this process's ordinal for the GPU with the UUID `wanted`, given the UUIDs that it sees."""
     if wanted not in visible:
         raise TorchShareError(
             f"Cannot receive a CUDA tensor: it is on GPU-{wanted}, which this process does not see. Add that "

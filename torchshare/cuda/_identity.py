@@ -1,4 +1,4 @@
-"""One storage object for a piece of GPU memory, however often it arrives."""
+"""Keeps one storage object for each piece of GPU memory, however often that memory is received."""
 
 import functools
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ lock = forks.lock()  # held while a storage is looked up and made, or moved
 
 
 class Place(NamedTuple):
-    """A piece of memory, named alike in every process."""
+    """Identifies a piece of GPU memory in the same way in every process."""
 
     owner: bytes | str  # the allocation's id, or on torch's route the sender's name
     start: int
@@ -24,7 +24,7 @@ class _Entry(NamedTuple):
     address: int
 
     def expired(self) -> bool:
-        """Torch's cache asks this when it drops its dead entries."""
+        """Torch's `SharedCache` calls this to find the entries that it can drop."""
         return self.reference.expired()
 
 

@@ -1,11 +1,12 @@
-"""Torch's own route, for memory from its allocator.
+"""Sends GPU memory from torch's allocator by torch's own route, CUDA IPC.
 
-The memory is exported and opened by the functions that `torch.multiprocessing.reductions` holds at that
-moment. A shipment adds what they lack: the GPU's UUID, and the way back into the process that sent it.
+The functions of `torch.multiprocessing.reductions` export and open the memory. They are looked up at each
+call, because other libraries replace them. A `Shipment` adds two things that they lack: the GPU's UUID, and
+the memory's address, so that the sender can load its own message.
 
 Each export makes a counter in shared memory, set to one. While a counter is above zero, the sender's torch
-keeps the memory even if the storage is dropped. Torch counts down what it opens. An export that never
-reaches torch's rebuilding function is counted down here.
+keeps the memory even if the storage is dropped. Torch counts down the counter of each export that it opens.
+This module counts down that of an export which never reaches torch's rebuilding function.
 """
 
 import functools
@@ -92,7 +93,7 @@ def receive(shipment: Shipment) -> UntypedStorage:
 
 
 def receive_copy(shipment: Shipment) -> UntypedStorage:
-    """Return a private copy, which is complete by the time that the sender may end."""
+    """Return a private copy. Wait until the copy is complete, because the sender may end right afterwards."""
     original = as_bytes(receive(shipment))
     copy = original.clone()
     torch.cuda.synchronize(copy.device)
@@ -110,7 +111,7 @@ def gpu_of(storage: UntypedStorage) -> Gpu:
 
 
 def device_of(gpu: Gpu) -> torch.device:
-    """The device that has the GPU's UUID here. If none has, it is the sender's ordinal, as in torch."""
+    """Return the device with the GPU's UUID here. If there is none, use the sender's ordinal, like torch."""
     _driver.refuse_if_forked("receive a CUDA tensor")
     matches = [ordinal for ordinal, uuid in enumerate(_visible_gpus()) if uuid == gpu.uuid]
     return torch.device("cuda", matches[0] if matches and gpu.ordinal not in matches else gpu.ordinal)
@@ -118,10 +119,11 @@ def device_of(gpu: Gpu) -> torch.device:
 
 @functools.cache
 def _visible_gpus() -> list[str]:
-    # Asks torch and not the driver: this route also serves ROCm, and installations without the extension.
+    # Ask torch and not the driver, because this route also serves ROCm and installations without the
+    # extension.
     if not torch.cuda.is_available():
         return []
-    torch.cuda.init()  # until then, torch counts devices by other means than the runtime's
+    torch.cuda.init()  # Before this call, torch counts the devices without asking the CUDA runtime.
     found = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
     return [str(getattr(properties, "uuid", "unknown")) for properties in found]
 
@@ -131,7 +133,10 @@ def _place_of(storage: UntypedStorage) -> Place:
 
 
 def _take_back(place: Place, device: torch.device, export: torch_ipc.Export) -> UntypedStorage:
-    """CUDA does not open a handle in the process that made it, so the storage is found by its address."""
+    """Return the storage for a shipment that this process itself has sent.
+
+    CUDA does not open a handle in the process that made it, so the storage is found by its address.
+    """
     storage = _identity.find(place)
     if storage is not None:
         torch_ipc.count_down(export)
@@ -144,7 +149,11 @@ def _take_back(place: Place, device: torch.device, export: torch_ipc.Export) -> 
 
 
 def _keep_if_taken_back(storage: UntypedStorage) -> None:
-    """Torch cannot keep such a storage's memory for a new receiver, so it stays until this process ends."""
+    """If `_take_back` made `storage`, keep its memory until this process ends.
+
+    Such a storage does not own its memory, so sending it again does not make torch keep the memory for the
+    receiver. Without the finalizer, the counter of the first export stays above zero and keeps it instead.
+    """
     if finalizer := vars(storage).pop(_FINALIZER, None):
         finalizer.detach()
 

@@ -12,14 +12,15 @@ from .._config import options
 from ..errors import TorchShareError, TorchShareWarning
 from . import _allocation, _driver, _identity, _ipc, _storages
 
-# A batch is in memory twice while it moves, so this bounds the extra memory that a large model needs.
+# Storages move in batches of this size. A batch is in memory twice while it moves, so this bounds the extra
+# memory that moving a large model needs.
 _BATCH_BYTES = 256 << 20
 _CONTAINERS = list, tuple, deque, Set, ValuesView
 _Leaf = torch.Tensor | torch.UntypedStorage
 
 
 def move(obj: object) -> None:
-    if isinstance(obj, Iterator):  # model.parameters()
+    if isinstance(obj, Iterator):  # such as model.parameters()
         obj = list(obj)
     if not isinstance(obj, (torch.Tensor, torch.UntypedStorage, torch.nn.Module, Mapping, *_CONTAINERS)):
         raise TypeError(
@@ -72,7 +73,7 @@ def _storages_of(leaf: _Leaf) -> list[torch.UntypedStorage]:
 
 
 def _plan(leaves: list[_Leaf]) -> dict[int, deque[torch.UntypedStorage]]:
-    """What has to move, by device. Any refusal comes from here, before anything has moved."""
+    """Return the storages to move, by device. Every refusal is raised here, before anything has moved."""
     found = {
         storage._cdata: storage
         for leaf in leaves
@@ -114,10 +115,11 @@ def _take_batch(storages: deque[torch.UntypedStorage]) -> list[torch.UntypedStor
 def _move_batch(device: int, batch: list[torch.UntypedStorage]) -> None:
     assert torch_storages.swap is not None
     targets = _storages.allocate(device, [storage.nbytes() for storage in batch])
-    _driver.native().synchronize(device)  # another stream may still be writing the old memory
+    _driver.native().synchronize(device)  # Another stream may still be writing the old memory.
     for storage, target in zip(batch, targets, strict=True):
         target.copy_(storage)
-    _driver.native().synchronize(device)  # and any stream may use either memory from here on
+    # Wait for the copies: after the swap, any stream may use the target or reuse the old memory.
+    _driver.native().synchronize(device)
     for storage, target in zip(batch, targets, strict=True):
         torch_storages.swap(storage, target)
 

@@ -34,7 +34,7 @@ def allocate(device: int, sizes: list[int]) -> list[torch.UntypedStorage]:
 
 
 def locate(storage: torch.UntypedStorage) -> tuple[Allocation, int, int] | None:
-    """Return what `storage_at` needs to give `storage` in any process, or None if the memory is not ours."""
+    """Return the arguments of `storage_at` for `storage`, or None if torchshare did not allocate it."""
     allocation = _allocation.containing(storage.data_ptr())
     if allocation is None:
         return None
@@ -62,8 +62,8 @@ def _wrap(allocation: Allocation, offset: int, nbytes: int) -> torch.UntypedStor
 
 
 def _find_room(device: int, size: int) -> tuple[Allocation, int]:
-    # The driver allocates in steps of about 2 MiB, so small requests fill up one allocation. No range is
-    # handed out twice: another process may still hold it.
+    # The driver allocates in steps of about 2 MiB, so small requests share one allocation until it is full. A
+    # range is never reused, because another process may still hold it.
     if size > _SMALL:
         return _create(device, size), 0
     rest = _rests.get(device)

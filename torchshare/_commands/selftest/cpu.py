@@ -87,7 +87,7 @@ def _serve(requests: Queue[Tensor], answers: Queue[Tensor]) -> None:
 
 
 def _queue(_: Pool) -> None:
-    """In the heap, a queue goes on after its consumer is killed. Without a heap that is not promised."""
+    """Only a queue in the heap is promised to survive a killed consumer, so only there is that checked."""
     requests, answers = Queue[Tensor](2), Queue[Tensor]()
     for number in range(2 if stats().transport == "heap" else 1):
         server = multiprocessing.get_context("spawn").Process(target=_serve, args=(requests, answers))

@@ -1,6 +1,7 @@
-"""`python -m torchshare selftest --cuda`: what only a GPU can show.
+"""`python -m torchshare selftest --cuda`: the checks that need a real GPU.
 
-The driver checks use torchshare's native code and the driver alone. The tensor checks add torch's CUDA build.
+The driver checks need only torchshare's extension and the driver. The tensor checks also need a CUDA build
+of torch.
 """
 
 import multiprocessing
@@ -12,11 +13,11 @@ from ....errors import TorchShareError
 from . import driver_checks, tensor_checks
 from .harness import NotApplicable, Peer
 
-_START_METHOD = "forkserver"  # safe after CUDA, and fast
+_START_METHOD = "forkserver"  # It is fast, and safe after this process has started CUDA.
 
 
 def run() -> int:
-    """Print one line for each check. Return 0 only if both halves ran and no check failed."""
+    """Print one line for each check. Return 0 only if the driver and tensor checks ran and none failed."""
     try:
         if not _driver.devices()[0].supported:
             raise TorchShareError("cuda:0 lacks virtual memory management or the export of descriptors.")

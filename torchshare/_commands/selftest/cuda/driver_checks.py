@@ -12,7 +12,9 @@ from . import raw
 from .harness import Peer, expect, expect_fork_refusal, open_descriptors, reverse_devices
 
 _SIZE = 3 << 20  # not a multiple of the driver's granularity
-_NOISE_BYTES = 128 << 20  # other programs may use the GPU too; a leak here would be 2,000 MiB
+# Free memory may drop by this much, because other programs may use the GPU too. A leak of every allocation
+# that `_memory_returns` sends would be 2,000 MiB.
+_NOISE_BYTES = 128 << 20
 
 
 def holding(data: bytes) -> Allocation:
@@ -57,7 +59,7 @@ def _reordered_devices(peer: Peer) -> None:
 
 def _pending_write(peer: Peer) -> None:
     memory = holding(bytes(_SIZE))
-    peer.keep(memory=memory)  # so that the peer is started, and faster than the delay
+    peer.keep(memory=memory)  # Start the peer first, so that its next answer takes less time than the delay.
     raw.fill_later(0, memory.address, 7, _SIZE)
     expect("the bytes", peer.call(lambda _, memory: raw.read(memory, _SIZE), memory), b"\7" * _SIZE)
 
@@ -72,7 +74,8 @@ def _send_and_stay_busy(kept: SimpleNamespace) -> list[bytes]:
 
 
 def _busy_sender(peer: Peer) -> None:
-    # Each message holds the sender's last reference, so loading it begins a release there.
+    # Each message holds the sender's last reference to its memory. So loading it makes the sender release
+    # that memory while its GPU is busy.
     arrived = [raw.read(pickle.loads(message), 3) for message in peer.call(_send_and_stay_busy)]
     peer.call(lambda kept: kept.work.close())
     expect("the bytes", arrived, [b"1st", b"2nd"])
@@ -89,7 +92,8 @@ def _memory_returns(peer: Peer) -> None:
         expect("the bytes", peer.call(lambda _, memory: raw.read(memory, 8), holding(data)), data)
 
     def usage() -> list[tuple[int, int]]:
-        _driver.native().wait_for_releases()  # the peer's count of free bytes includes ours
+        # The peer sees the whole GPU's free bytes, so our releases count.
+        _driver.native().wait_for_releases()
         return [peer.call(_usage), _usage(None)]
 
     send(0)
@@ -97,7 +101,8 @@ def _memory_returns(peer: Peer) -> None:
     for number in range(1000):
         send(number)
     for (free_before, open_before), (free, still_open) in zip(before, usage(), strict=True):
-        expect("descriptors left open", max(still_open - open_before - 2, 0), 0)  # the last exchange has two
+        # The last exchange may still have two descriptors open.
+        expect("descriptors left open", max(still_open - open_before - 2, 0), 0)
         expect("bytes lost", max(free_before - free - _NOISE_BYTES, 0), 0)
 
 

@@ -1,4 +1,4 @@
-"""A second process to check against, and the words in which checks are written."""
+"""A second process to check against, and the helpers that the checks share."""
 
 import multiprocessing
 import os
@@ -40,7 +40,7 @@ class Peer:
         try:
             raise error
         finally:
-            del error  # or a cycle through this frame would keep the arguments' memory
+            del error  # Otherwise a reference cycle through this frame would keep the arguments alive.
 
     def keep(self, **objects: object) -> None:
         self.call(lambda kept, objects: kept.__dict__.update(objects), objects)

@@ -1,4 +1,4 @@
-"""The check of a DataLoader that pins batches which arrive in the heap."""
+"""Checks that a DataLoader with `pin_memory=True` can pin the batches that arrive in the heap."""
 
 from typing import Self
 
@@ -14,7 +14,7 @@ _ROWS, _WIDTH, _BATCH_SIZE = 64, 1 << 14, 4
 
 
 class _Batch:
-    """Notes where its tensor lay when the loader pinned it, since pinning makes a copy."""
+    """A batch that notes whether its tensor is in the heap just before pinning copies it out."""
 
     def __init__(self, samples: list[Tensor]) -> None:
         self.tensor = default_collate(samples)

@@ -9,7 +9,8 @@ from ....cuda._allocation import Allocation
 
 _NON_BLOCKING = 1
 _DELAY_US = 300_000
-_gate = (c_uint64 * 8)()  # room for a sem_t, which the driver may use after `busy` has returned
+# Memory for the sem_t of `busy`. It is global, because the driver may use it after `busy` has returned.
+_gate = (c_uint64 * 8)()
 
 
 def call(name: str, *arguments: object) -> None:
@@ -55,7 +56,7 @@ def fill_later(ordinal: int, address: int, value: int, size: int) -> None:
 
 @contextlib.contextmanager
 def busy(ordinal: int) -> Iterator[None]:
-    """Queue work on a side stream that does not finish before the block ends."""
+    """Queue work on a side stream that does not finish before the `with` block ends."""
     libc, stream = ctypes.CDLL(None), c_void_p()
     libc.sem_init(_gate, 0, 0)
     with context_of(ordinal):

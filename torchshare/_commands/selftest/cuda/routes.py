@@ -1,4 +1,4 @@
-"""The two routes, each with a way to put a tensor on it and to prove that the tensor has taken it."""
+"""The two routes of a CUDA tensor. Each can prepare a tensor to take it, and check that the tensor did."""
 
 import enum
 from types import SimpleNamespace
@@ -36,6 +36,6 @@ class CudaRoute(enum.Enum):
 
 
 def expect_arrivals(kept: SimpleNamespace, route: CudaRoute) -> None:
-    """In a peer: every tensor that it has kept came by `route`."""
+    """Check, inside a peer, that every tensor which the peer has kept came by `route`."""
     for tensor in vars(kept).values():
         route.expect_memory(tensor, arrived=True)

@@ -91,7 +91,7 @@ def _back_to_sender(route: CudaRoute, _: Peer) -> None:
         ours.send(tensor)
         expect("one storage", theirs.recv().untyped_storage() is tensor.untyped_storage(), True)
         ours.send(route(_ramp(2)))
-        _add(_ramp(2), 10)  # takes the dropped tensor's place, if that was given up
+        _add(_ramp(2), 10)  # If the dropped tensor's memory was freed, this reuses and overwrites it.
         expect("a tensor that its sender dropped", theirs.recv().tolist(), [0, 1])
 
 
@@ -120,7 +120,8 @@ def _torchs_pickle(peer: Peer) -> None:
 
 
 def _not_cut_off(peer: Peer) -> None:
-    tensors = [_ramp(2), _ramp(2)]  # neighbours in the allocator, of which torch's cache notes only the last
+    # Both tensors lie in one segment of torch's allocator, so torch's cache notes only the one sent last.
+    tensors = [_ramp(2), _ramp(2)]
     for name, tensor in zip(("first", "second"), tensors, strict=True):
         rebuild, arguments = reductions.reduce_tensor(tensor)
         peer.call(lambda kept, name, f, a: setattr(kept, name, f(*a)), name, rebuild, arguments)
@@ -144,7 +145,8 @@ def _outlives_sender(peer: Peer) -> None:
 def _pending_write(peer: Peer) -> None:
     tensor = cuda.empty(4, dtype=torch.uint8, device=0).zero_()
     CudaRoute.NATIVE.expect_memory(tensor)
-    peer.call(lambda _, tensor: tensor.tolist(), tensor)  # so that the peer is faster than the delay
+    # Send the tensor once first, so that the peer's next answer takes less time than the delay.
+    peer.call(lambda _, tensor: tensor.tolist(), tensor)
     raw.fill_later(0, tensor.data_ptr(), 7, 4)
     expect("the values", peer.call(lambda _, tensor: tensor.tolist(), tensor), [7] * 4)
 
@@ -157,7 +159,7 @@ def _train_own_row(worker: Any) -> list[torch.Tensor]:
         # Only this row is written, so no update is lost to a race and the result is exact.
         weight.detach()[worker.rank].sub_(weight.grad[worker.rank])
     row = weight.detach()[worker.rank] * 2
-    # Both are from torch's allocator, and still wanted after this worker has ended.
+    # Both results are from torch's allocator, and must stay valid after this worker has ended.
     return [row, row.cpu()[None].to_sparse_csr().to(row.device)]
 
 
