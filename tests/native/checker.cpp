@@ -133,7 +133,7 @@ std::vector<Checker::Pins> Checker::count_pins() const {
   for (uint32_t member = 0; member < kMaxMembers; ++member) {
     const bool free = h.members[member].state == State::Free;
     require(free || member < h.member_end, "a member is beyond the last one");
-    if (member > h.member_end + 4) continue;  // reading every row would give each its pages
+    if (member > h.member_end + 4) continue;  // Reading every row would make the kernel allocate pages for each.
     for (Index base = 0; base < h.chunk_count * kChunkRecords; base += 64) {
       const uint64_t word = holds(member, base);
       require(!word || !free, "a free slot holds a record");
@@ -288,7 +288,8 @@ void Checker::check_unused() const {
           "the list of unused records is wrong");
 }
 
-// A checker that finds nothing proves nothing: each kind of damage must be reported, under its own rule.
+// The other tests prove nothing if the checker misses faults. So each kind of damage must be reported by its own
+// rule.
 TEST(checker_finds_each_kind_of_damage) {
   const auto heap = Heap::create();
   heap->set_limits(0, MiB);

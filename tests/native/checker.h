@@ -1,5 +1,5 @@
-// The heap's invariants, checked from its file alone. It shares no code with the heap but layout.h.
-// No process may be changing the heap meanwhile.
+// Checks the heap's invariants from its file alone. The checker shares no code with the heap except layout.h. No
+// process may change the heap during a check.
 #pragma once
 
 #include <vector>
@@ -12,12 +12,12 @@ class Checker {
  public:
   explicit Checker(const Heap& heap);
 
-  // Each returns what is wrong, or nothing.
-  // What must hold between any two stores, and so after any death.
+  // These two return the broken rule, or an empty string.
+  // truth_fault() checks the truth, which must be right between any two stores, and so after any death.
   std::string truth_fault();
-  // That, and all that is derived from it: what must hold whenever the lock is free.
+  // fault() also checks the derived fields, which must be right whenever the lock is free.
   std::string fault();
-  // Fails the test unless `value` in `cell` is reported under that rule. It then puts the old value back.
+  // Stores `value` in `cell`, and fails the test unless fault() then reports `rule`. It restores the cell afterwards.
   template <class T>
   void expect(Cell<T>& cell, T value, const char* rule) {
     const T before = cell;

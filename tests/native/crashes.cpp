@@ -1,5 +1,6 @@
-// A process is killed before each store of each operation, one store after another, on a new heap each
-// time. Then two more are killed while they recover. A survivor checks the rest.
+// Each test kills a process, the victim, before the first store of an operation, then before the second, and so on,
+// with a fresh heap each time. Two more processes are then killed while they recover the heap. The surviving process
+// checks that the heap and its own blocks are intact.
 #include <random>
 
 #include "checker.h"
@@ -27,19 +28,21 @@ struct World {
     }
     contested = post(*heap, 300, end.record);
     for (size_t at = 0; at < gaps.size(); ++at) {
-      if (at == 3) heap->set_limits(0, 4 * MiB);  // those before it went cold
+      // Until this call no idle memory is kept, so the earlier gaps are cold.
+      if (at == 3) heap->set_limits(0, 4 * MiB);
       heap->release(gaps[at].index());
     }
   }
 
-  // Pages are of no interest to a victim, and they take time.
+  // Allocates a block without filling it, because a victim never reads its pages and creating them takes time.
   Index allocate(uint64_t length) const { return heap->allocate(length).hold.record.index; }
 
   void check_contents() const {
     for (const Block& block : blocks) CHECK(block.intact());
   }
 
-  // Everything of the survivor's is as it was, even after the free memory has been handed out again.
+  // Checks that the survivor's blocks and messages are unchanged, even after the free memory has been handed out
+  // again. Then releases them, and checks that the heap is empty.
   void use_and_empty() {
     for (const uint64_t size : kSizes) {
       for (int count = 0; count < 3; ++count) blocks.push_back(make_block(*heap, size));
@@ -57,7 +60,8 @@ struct World {
   }
 };
 
-// Runs in the victim: it prepares, calls `arm`, and does what is to be cut short.
+// An operation runs in the victim. It prepares, calls `arm` to start the count of stores, and then does the work that
+// the kill interrupts.
 using Operation = std::function<void(World&, const Action& arm)>;
 
 struct Outcome {
@@ -67,7 +71,7 @@ struct Outcome {
 Outcome crash_once(const Operation& operation, long store, std::minstd_rand& random) {
   World world;
   Checker checker(*world.heap);
-  // They are forked first, since a fork takes the lock and would recover the heap.
+  // The recoverers are forked before the victim, because a fork takes the lock and would itself recover the heap.
   const Gate gates[2];
   std::vector<Child> recoverers;
   for (const Gate& gate : gates) {
@@ -196,7 +200,8 @@ CRASH_TEST(crash_in_stage_and_post) {
                             world.heap->stage(block.hold.record), world.heap->stage(block.hold.record)};
   world.heap->release(block.index());
   CHECK(receive(*world.heap, {tickets[0], block.pattern}).intact());
-  world.heap->post(tickets, 3, world.heap->name_of(world.end.record));  // the last is left to its sender's end
+  // The fourth ticket stays staged, and ends when the victim does.
+  world.heap->post(tickets, 3, world.heap->name_of(world.end.record));
 }
 
 // The victim is a guest in the world's heap. Its own family, with the shelf, ends with it.
@@ -234,7 +239,7 @@ CRASH_TEST(crash_in_seats) {
   const Block block = make_block(*world.heap, 100);
   arm();
   const Ticket ticket = world.heap->stage(block.hold.record);
-  world.heap->post(&ticket, 1, world.heap->reserve_seat().channel);  // and the seat is given up
+  world.heap->post(&ticket, 1, world.heap->reserve_seat().channel);  // The Seat is a temporary, so it ends here.
   world.heap->stats();
 }
 

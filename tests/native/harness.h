@@ -17,7 +17,7 @@ using Action = std::function<void()>;
 constexpr uint64_t KiB = 1 << 10, MiB = 1 << 20;
 
 std::map<std::string, Action>& all_tests();
-// Says what the test is doing, should it fail.
+// Describes what the test is doing. It is printed if the test fails.
 extern std::string context;
 [[noreturn]] void fail(const std::string& text, const char* file, int line);
 [[noreturn]] void skip(const std::string& reason);
@@ -35,7 +35,8 @@ inline bool mentions(const std::string& text, const char* word) { return text.fi
 
 // This process gets the signal just before its `count`th store to a heap from now. 0 means never.
 void die_before_store(long count, int signal = SIGKILL);
-// How many stores apart the deaths of a test are. Under a sanitizer a fork is slow, and every few stores have to do.
+// Returns how many stores lie between one death and the next in a crash test. A fork is slow under a sanitizer, so
+// that build kills only at every few stores.
 long crash_stride();
 
 // Holds processes back until it is opened.
@@ -59,9 +60,9 @@ class Child {
     return *this;
   }
   ~Child();
-  // Waits. True if a signal has stopped it, false if it has ended.
+  // Waits for the child. Returns true if a signal has stopped it, and false if it has ended.
   bool stops() const;
-  // Waits. True if it got to its end, false if it was killed; any other end fails the test.
+  // Waits for the child. Returns true if it finished, and false if it was killed. Any other end fails the test.
   bool finishes();
 
  private:
@@ -90,15 +91,16 @@ struct Letter {
 Block make_block(Heap& heap, uint64_t length);
 // Stages a ticket and posts it.
 Ticket issue(Heap& heap, Reference target, Reference channel);
-// A block that nothing pins but its ticket.
+// Makes a block, posts a ticket for it and releases it, so that only the ticket pins it.
 Letter post(Heap& heap, uint64_t length, Reference channel);
 Block receive(Heap& heap, const Letter& letter);
-// The kernel may let go of a dead process's lock a moment after waitpid returns.
+// Waits until the heap has this many members, and returns its statistics. The wait is needed because the kernel may
+// release a dead process's file lock a moment after waitpid returns.
 Stats stats_with(Heap& heap, uint64_t members);
 
 uint64_t address_space_in_use();
 
-// Lowers a resource limit while it lives.
+// Lowers a resource limit until the object is destroyed.
 class Limit {
  public:
   Limit(int resource, uint64_t value);

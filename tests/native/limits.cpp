@@ -1,4 +1,5 @@
-// Each limit is really reached. The error names it, nothing is harmed, and the heap works again afterwards.
+// Each test reaches a real limit, and checks that the error names it, that nothing is harmed, and that the heap works
+// again afterwards.
 #include <fcntl.h>
 #include <sys/resource.h>
 #include <sys/sysinfo.h>
@@ -9,8 +10,8 @@
 namespace tests {
 namespace {
 
-// Forks where `obstacle` keeps the child from being entered as a holder (DOUBT). The parent drops a block
-// and dies, and the heap is put to other use: the child must still find the block as it was.
+// Forks while `obstacle` keeps the heap from recording the child as a holder (DOUBT). The parent then drops a block
+// and dies, and other blocks are allocated. The child must still find the dropped block unchanged.
 void fork_in_doubt(const std::function<std::shared_ptr<void>(Heap&)>& obstacle) {
   const auto heap = Heap::create();
   const Gate reused, checked;
@@ -132,7 +133,7 @@ TEST(big_address_space_runs_out) {
   CHECK_SOUND(Checker(*heap).fault());
 }
 
-// The segment that has room is too large to map here, and one of the block's own size is not.
+// The existing segment has room, but is too large to map under the limit. A segment of the block's own size fits.
 TEST(big_block_fits_in_the_address_space_that_is_left) {
   const auto heap = Heap::create();
   const Index large = heap->allocate(200 * MiB).hold.record.index;
@@ -161,7 +162,7 @@ TEST(file_size_runs_out) {
   CHECK_SOUND(Checker(*heap).fault());
 }
 
-// allocate() gives no pages, so nothing is used up even if it does not refuse.
+// allocate() creates no pages, so this test uses up no memory even if the request is wrongly accepted.
 TEST(more_than_the_machine_has_is_refused_even_without_descriptors) {
   const auto heap = Heap::create();
   struct sysinfo machine;
@@ -173,7 +174,7 @@ TEST(more_than_the_machine_has_is_refused_even_without_descriptors) {
   CHECK(mentions(error_of([&] { heap->allocate(UINT64_MAX); }), "limit for one storage"));
 }
 
-// Only /proc knows that the pipe is open. A process that cannot look there must not guess.
+// Only /proc shows that the pipe is still open. A process that cannot read /proc must keep the ticket.
 TEST(unread_ticket_survives_a_sweep_without_descriptors) {
   const auto heap = Heap::create();
   int ends[2];
@@ -206,7 +207,7 @@ TEST(file_that_takes_the_heaps_number_is_left_alone) {
   CHECK(write(own.get(), content.data(), content.size()) == ssize_t(content.size()));
   CHECK(dup2(own.get(), descriptor_of(*heap, block)) >= 0);
 
-  heap->release(block.index());  // no lock is on the new file, and yet the holder lives
+  heap->release(block.index());  // The holder must count as alive, though it has no lock on the other file.
   heap->release(freed.index());
   heap->release(make_block(*heap, MiB).index());
   heap->trim();
@@ -219,7 +220,7 @@ TEST(file_that_takes_the_heaps_number_is_left_alone) {
   CHECK_SOUND(checker.fault());
 }
 
-// Whatever is printed to a closed stream would otherwise land in the header.
+// If the heap took the number of a closed stream, whatever is printed to that stream would overwrite the header.
 TEST(no_descriptor_of_the_heap_takes_a_standard_streams_number) {
   CHECK(Child([] {
           close(STDIN_FILENO);

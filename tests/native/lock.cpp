@@ -1,4 +1,5 @@
-// The lock lets in one process at a time, whatever their ids and whoever dies, and is not held for slow work.
+// Checks that the lock admits one process at a time, even if processes have the same id or die, and that it is not
+// held during slow work.
 #include <sched.h>
 #include <signal.h>
 #include <sys/prctl.h>
@@ -11,7 +12,7 @@
 namespace tests {
 namespace {
 
-// Two numbers that only the lock's owner changes, and that are equal unless it is half-way.
+// Only the lock's owner changes `first` and `second`. They are equal unless the owner is half-way through a change.
 struct Guarded {
   std::atomic<uint64_t> word, lives, first, second;
 };
@@ -92,7 +93,7 @@ TEST(process_that_cannot_see_a_death_gives_up_on_the_lock) {
   CHECK(mentions(error_of([&] { heap->allocate(100); }), "has closed descriptor"));
 }
 
-// The other process is stopped at each of its first steps in turn, until it is caught between two punches.
+// Each round stops the other process one store later, until it is caught punching out memory without the lock.
 TEST(small_release_neither_waits_for_a_large_one_nor_finishes_it) {
   for (long store = 1;; ++store) {
     const auto heap = Heap::create();
@@ -117,8 +118,8 @@ TEST(small_release_neither_waits_for_a_large_one_nor_finishes_it) {
   }
 }
 
-// In seccomp's strict mode the kernel kills a process at any system call but read, write and exit. A try also
-// ends that way if it is held up for so long that a sweep is due, so there are several.
+// In seccomp's strict mode the kernel kills a process at any system call but read, write and exit. An attempt is also
+// killed if it runs so slowly that a sweep becomes due, so the test makes several attempts.
 TEST(big_small_messages_make_no_system_call) {
   const auto heap = Heap::create();
   heap->set_limits(0, 64 * MiB);

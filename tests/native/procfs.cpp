@@ -1,4 +1,4 @@
-// What is read from /proc and /sys, with made-up files in a private mount namespace.
+// Tests the code that reads /proc and /sys, with made-up files in a private mount namespace.
 #include "heap/procfs.h"
 
 #include <sched.h>

@@ -1,4 +1,4 @@
-// The queue: a kill before each store of each operation, threads, and wake-ups.
+// Tests of the queue: a kill before each store of each operation, use from many threads, and wake-ups.
 #include <algorithm>
 #include <cstring>
 #include <set>
@@ -13,7 +13,8 @@ namespace {
 using torchshare::queue::Incoming, torchshare::queue::Outgoing, torchshare::queue::Queue;
 using Numbers = std::vector<uint64_t>;
 
-// A message is made from its number alone. Numbers in a row give short and long bodies, with and without blocks.
+// A message whose content follows from its number alone. Consecutive numbers give short and long bodies, with and
+// without blocks.
 struct Note {
   explicit Note(uint64_t number) : body(number % 4 == 3 ? 5000 : 8 + number % 300, 0) {
     Pattern{number, body.size()}.write(body.data());
@@ -88,7 +89,8 @@ struct Mailbox {
     return numbers;
   }
 
-  // With the queue empty: no block is left though the queue lives, and it has room for exactly its maxsize.
+  // Call this with the queue empty. It checks that no block is left while the queue still exists, and that the queue
+  // has room for exactly `maxsize` messages.
   void check_nothing_is_lost() {
     const Stats stats = stats_with(heap, 1);
     CHECK(stats.blocks == 0 && stats.tickets == 0);
@@ -101,7 +103,8 @@ struct Mailbox {
   Queue queue;
 };
 
-// A queue with the messages 1, 2 and 3, whose window is about to wrap around. A consumer and a producer have slept.
+// A queue with the messages 1, 2 and 3, whose window is about to wrap around. Both bells are set as if a consumer and
+// a producer were asleep.
 struct QueueWorld {
   QueueWorld() {
     heap->set_limits(0, MiB);
@@ -119,7 +122,8 @@ struct QueueWorld {
 
 using QueueOperation = std::function<void(QueueWorld&, const Action& arm)>;
 
-// `states` are what the queue may hold after the operation was cut short, in their order. The last is its result.
+// `states` lists the contents that the queue may have after a kill, in the order in which the operation passes
+// through them. The last is the content after the whole operation.
 void crash_queue_at_every_store(const std::vector<Numbers>& states, const QueueOperation& operation) {
   std::set<size_t> seen;
   bool finished = false;
@@ -128,7 +132,8 @@ void crash_queue_at_every_store(const std::vector<Numbers>& states, const QueueO
     context = "killed before store " + std::to_string(store);
     QueueWorld world;
     const Gate gate;
-    Child recoverer([&] {  // It is forked first, since a fork takes the lock and would recover the heap.
+    // The recoverer is forked before the victim, because a fork takes the lock and would itself recover the heap.
+    Child recoverer([&] {
       gate.wait();
       die_before_store(store * 37 % 300 + 1);
       world.heap->stats();
@@ -231,7 +236,7 @@ TEST(threads_share_a_queue) {
   CHECK_SOUND(Checker(*heap).fault());
 }
 
-// If wake-ups were lost, and only the time-out ended a sleep, this would not end in time.
+// If wake-ups were lost, every sleep would last until its time-out, and this test would exceed its time limit.
 TEST(queue_wakes_those_who_sleep) {
   const auto heap = Heap::create();
   Mailbox requests(*heap, 1), answers(*heap, 1);
@@ -241,7 +246,7 @@ TEST(queue_wakes_those_who_sleep) {
   std::vector<Child> servers;
   for (int count = 0; count < 4; ++count) servers.emplace_back(serve);
   for (uint64_t number = 0; number < 20'000; number += 4) {
-    usleep(200);  // Longer than a spin.
+    usleep(200);  // This is longer than a spin, so the servers go to sleep.
     for (uint64_t at = 0; at < 4; ++at) requests.put_waiting({number + at});
     uint64_t sum = 0;
     for (uint64_t at = 0; at < 4; ++at) sum += answers.get();

@@ -112,7 +112,7 @@ TEST(threads_share_a_heap) {
   check_empty(*heap);
 }
 
-// The child does not use malloc, whose locks a sanitizer does not reset in it.
+// The child must not use malloc, because a sanitizer does not reset malloc's locks after a fork.
 TEST(threads_work_while_another_forks) {
   const auto heap = Heap::create();
   with_threads(*heap, [&] {

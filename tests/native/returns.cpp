@@ -6,7 +6,7 @@
 namespace tests {
 namespace {
 
-// The header is read directly, since stats() would sweep.
+// Does small operations until `done` is true. `done` must read the header directly, because stats() would sweep.
 void work_until(Heap& heap, const std::function<bool()>& done) {
   for (int tries = 0; tries < 10'000 && !done(); ++tries, usleep(1000)) heap.release(make_block(heap, 100).index());
   CHECK(done());
@@ -72,14 +72,14 @@ TEST(closed_channels_are_searched_for_once_they_pin_enough) {
   CHECK(checker.header().last_look == 0 && checker.header().tickets == 100);
   close_with(4 * MiB);
   CHECK(checker.header().tickets == 0);
-  close_with(64 * MiB);  // however recent the last search is
+  close_with(64 * MiB);  // This much starts a search at once, however recent the last one is.
   CHECK(checker.header().tickets == 0);
   close_with(4 * MiB);
   work_until(*heap, [&] { return checker.header().tickets == 0; });
 }
 
-// The sizes add up to 3 GiB. The reader has a view of its own, as another process would, and keeps each block
-// until the next has come.
+// The sizes add up to 3 GiB. The reader attaches the heap separately, so it has its own mappings as another process
+// would. It keeps each block until the next has arrived.
 TEST(big_growing_sizes_need_room_for_only_a_few_of_them) {
   const auto heap = Heap::create();
   heap->set_limits(0, 256 * MiB);

@@ -18,7 +18,8 @@ COMPILER = os.environ.get("CXX", "g++")
 FLAGS = ["-std=c++17", "-g1", "-pthread", "-Wall", "-Wextra", "-Werror", f"-I{CSRC}"]
 BUILDS = {
     "plain": ["-O1", "-DTORCHSHARE_CRASH_POINTS"],
-    # The vptr check opens a pipe, and reports a fault of its own where a test has used up the descriptors.
+    # The vptr check is off because it opens a pipe, and so reports a false fault in a test that has used up
+    # the descriptors.
     "address": [
         "-fsanitize=address,undefined",
         "-fno-sanitize=vptr",
@@ -39,7 +40,8 @@ NAMES = [
     for source in sorted(HERE.glob("*.cpp"))
     for name in re.findall(r"^(?:CRASH_)?TEST\((\w+)\)", source.read_text(), re.MULTILINE)
 ]
-# The big ones take thousands of processes or limit the address space, which a sanitizer cannot bear.
+# Tests named big_* run only in the plain build. They do things that a sanitizer cannot bear, such as starting
+# thousands of processes or limiting the address space.
 CASES = [
     *[("plain", name) for name in NAMES],
     *[("address", name) for name in NAMES if not name.startswith("big_")],
@@ -65,7 +67,10 @@ def runs_here(folder, build):
 
 @pytest.fixture(scope="session")
 def program(tmp_path_factory):
-    """Gives the program of a build, or None where its sanitizer does not run. Workers share the result."""
+    """Gives a function that returns a build's test program, or None if its sanitizer does not run here.
+
+    Each program is compiled once, and the xdist workers share it.
+    """
     base = tmp_path_factory.getbasetemp()
     folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "native"
     folder.mkdir(exist_ok=True)
@@ -78,7 +83,7 @@ def program(tmp_path_factory):
             if not target.exists():
                 if build != "plain" and not runs_here(folder, build):
                     return None
-                # As one unit, it compiles several times faster.
+                # The sources compile several times faster as one translation unit.
                 sources = [CSRC / "core.cpp", *sorted(HERE.glob("*.cpp"))]
                 compile_program(target, "".join(f'#include "{s}"\n' for s in sources), build, timeout=300)
         return target

@@ -6,7 +6,7 @@
 namespace tests {
 namespace {
 
-// An exact copy on the free store, so that a sanitizer sees any read beyond it.
+// The bytes come in a vector of exactly their size, so that a sanitizer sees any read beyond them.
 std::string decoding_error(const std::vector<unsigned char>& bytes) {
   return error_of([&] { Ticket::decode(bytes.data(), bytes.size()); });
 }
@@ -35,7 +35,8 @@ TEST(damaged_tickets_are_refused) {
   }
 }
 
-// Past the checksum, any mixture of real and wild references gives its own target's bytes or an error.
+// These tickets bypass the checksum, and mix real and made-up references. Each must give the bytes of the target that
+// it names, or an error.
 TEST(tickets_with_wild_references_give_no_other_data) {
   const auto heap = Heap::create();
   std::vector<Reference> references{{}, {UINT32_MAX, 1}, {kChunkRecords, 0}, {kChunkRecords - 1, 0}};
