@@ -18,7 +18,7 @@ REMEDY = "Delete it before sending, make it picklable, or wrap it in torchshare.
 
 class _WithLate(NamedTuple):
     now: dict[str, Any]
-    late: OrderedDict[str, Any]  # These follow in the trailer.
+    late: OrderedDict[str, Any]  # These attributes are sent in the message's trailer, as hooks are.
 
 
 def state_of(tensor: Tensor, message: Message, *, essential: bool) -> Any:
@@ -29,11 +29,13 @@ def state_of(tensor: Tensor, message: Message, *, essential: bool) -> Any:
     tensor._clear_non_serializable_cached_data()
     if essential or has_own_state(type(tensor)):
         return tensor.__getstate__()
-    if message.dry:  # A rehearsal looks for failures, and an attribute that is left out is none.
+    if message.dry:
+        # A rehearsal looks only for failures. These attributes would at worst be left out, so it skips them.
         return None
     kept = [{n: v for n, v in group.items() if _can_go(tensor, n, v, message)} for group in _groups(tensor)]
     if type(tensor) in (Tensor, Parameter) and message.table is not None:
-        # Stock torch drops these attributes. So the message must still load if one of them cannot.
+        # Stock torch drops the attributes of a Tensor or Parameter, so one that fails to load must not fail
+        # the message. Any attribute that is not sure to load therefore goes in the trailer.
         late = OrderedDict((name, value) for name, value in kept[0].items() if not plain.is_plain(value))
         if late:
             hooks.note(late, f"a {type(tensor).__name__}", message, hooks.ATTRIBUTE)
@@ -73,7 +75,8 @@ def _groups(tensor: Tensor) -> tuple[dict[str, Any], dict[str, Any]]:
 def _can_go(tensor: Tensor, name: str, value: object, message: Message) -> bool:
     if type(value) in ATOMS:
         return True
-    from . import rehearsal  # It runs all reducers, and this module is part of one.
+    # Imported here to avoid a cycle: `rehearsal` imports all reducers, and they import this module.
+    from . import rehearsal
 
     with devices.trying_exports():
         error = rehearsal.failure_of(value, message)

@@ -22,9 +22,9 @@ def reduce_as_torch_does(tensor: Tensor, message: Message) -> Reduced | None:
     if not message.route.bare or message.dry or any(map(_is_native, storages)):
         return None
     if tensor.is_nested or tensor.is_quantized:
-        return None  # torch would copy the one, and lose the other's scale
+        return None  # Torch would copy a nested tensor, and lose a quantized tensor's scale.
     if tensor.layout is not torch.strided and (tensor.requires_grad or type(tensor) is not Tensor):
-        return None  # torch would send a sparse tensor without either
+        return None  # Torch would send a sparse tensor without its class and its `requires_grad`.
     return _ipc.reduce_tensor(tensor)
 
 

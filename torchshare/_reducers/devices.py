@@ -1,7 +1,10 @@
-"""Memory that is not the CPU's. CUDA has reducers in cuda.py, and any other device has its library's.
+"""Memory on devices other than the CPU.
 
-A reducer that such a library has registered is called by the pickler, in the place of torchshare's. What
-arrives here all the same goes to the functions that `torch.multiprocessing.reductions` holds at that moment.
+CUDA has its reducers in cuda.py. Any other device relies on the reducers of its own library.
+
+If a device's library has registered a reducer, the pickler calls that in place of torchshare's. A tensor or
+storage that still arrives here is passed to the functions that `torch.multiprocessing.reductions` holds at
+that moment, since the library may have replaced those.
 """
 
 import contextlib
@@ -32,7 +35,10 @@ _thread = _Thread()
 
 @contextlib.contextmanager
 def trying_exports() -> Iterator[None]:
-    """Make a rehearsal export CUDA memory and release it again, since only that shows whether torch can."""
+    """Within this context, a rehearsal really exports CUDA memory, and then releases it again.
+
+    There is no other way to find out whether torch can export it.
+    """
     outer, _thread.tries_exports = _thread.tries_exports, True
     try:
         yield
@@ -45,7 +51,10 @@ def is_known(tensor: Tensor) -> bool:
 
 
 def reduce_plain(tensor: Tensor, message: Message) -> Any:
-    """Hand over a tensor to which torchshare has nothing to add. Returns None for any other."""
+    """Let torch, or the device's library, reduce a tensor that is nothing but its data.
+
+    Returns None if torchshare has to reduce the tensor itself.
+    """
     if type(tensor) not in (Tensor, Parameter) or not _is_only_data(tensor) or message.remote:
         return None
     if tensor.is_cuda:
@@ -56,13 +65,17 @@ def reduce_plain(tensor: Tensor, message: Message) -> Any:
         return None
     if not message.dry:
         return reductions.reduce_tensor(tensor)
-    # Torch's function leaves the memory to the reducer for storages, which decides whether it can go.
+    # In a rehearsal, try the storages. Torch's `reduce_tensor` leaves them to the reducer for storages, so
+    # that reducer decides whether the tensor can go.
     left = buffers(tensor) if _is_stock(reductions.reduce_tensor) else ()
     return list, ([buffer.untyped_storage() for buffer in left],)
 
 
 def reduce_unknown(tensor: Tensor, message: Message) -> Reduced:
-    """The memory of a tensor on an unknown device, as a plain alias that `reduce_plain` then hands over."""
+    """Reduce the memory of a tensor on an unknown device to an alias that is nothing but data.
+
+    The pickler comes to the alias next, and `reduce_plain` passes it to the device's library.
+    """
     if message.remote:
         raise _refusal(tensor.device, message)
     alias = tensor.detach()

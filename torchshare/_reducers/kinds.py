@@ -41,6 +41,7 @@ _ANY_BASE = tuple(_BASES)
 def inherited(cls: type) -> Reducer | None:
     if issubclass(cls, _ANY_BASE):
         return next(reducer for base, reducer in _BASES.items() if issubclass(cls, base))
-    if cls is type(sys.stdout) or cls is type(sys.stderr):  # a notebook's, or a test runner's
+    if cls is type(sys.stdout) or cls is type(sys.stderr):
+        # A notebook or a test runner has its own class of stream.
         return live.reduce_stream
     return None

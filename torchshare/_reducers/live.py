@@ -13,14 +13,15 @@ from .. import _message
 from .._compat import probes
 from . import Reduced
 
-# The names of the functions and classes of threads that pickle, or load, on behalf of another thread.
+# Threads that pickle (_WRITERS) or load (_READERS) messages on behalf of another thread. Each is known by the
+# name of its target function, or of its class.
 _WRITERS = ("_feed", "_handle_tasks")
 _READERS = ("_handle_results", "handle_request", "_ExecutorManagerThread", "_pin_memory_loop")
 _SEED = "_torchshare_seed"
 
 
 def reduce_stream(stream: Any) -> Any:
-    if not isinstance(stream, io.StringIO):  # Stock pickle copies that, and programs may rely on it.
+    if not isinstance(stream, io.StringIO):  # Stock pickle copies a StringIO, and programs may rely on that.
         for name in ("stdout", "stderr"):
             if stream is getattr(sys, name) or stream is getattr(sys, f"__{name}__"):
                 return make_stream, (name,)
@@ -58,7 +59,10 @@ def reduces_itself(cls: Any) -> bool:
 
 
 def _arguments_of(local: threading.local) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The arguments that a subclass's `__init__` gets in each new thread. Only the collector can see them."""
+    """Returns the arguments with which a subclass's `__init__` is called in each thread.
+
+    `threading.local` does not expose them, so they are found through the garbage collector.
+    """
     held = gc.get_referents(local)
     for before, arguments, named in zip(held, held[1:], held[2:], strict=False):
         if before is type(local) and type(arguments) is tuple:
@@ -78,7 +82,10 @@ def make_thread_local(cls: Any, arguments: tuple[Any, ...], named: dict[str, Any
 
 
 def _seeding(base: Any) -> type:
-    """A subclass that gives every thread the values that arrived, since any thread may be the receiver."""
+    """Returns a subclass of `base` that starts every thread with the values that arrived.
+
+    A helper thread is loading the message, and any other thread may be the one that uses it.
+    """
     seed: dict[str, Any] = {}
 
     def __init__(self: Any, *arguments: Any, **named: Any) -> None:
@@ -97,7 +104,10 @@ def fill_thread_local(local: threading.local, state: tuple[dict[str, Any], dict[
 
 
 class WithThreadValues:
-    """Arrives as `obj`, and has the rest of its message use this thread's values of `locals_`."""
+    """A wrapper that arrives as `obj`. It records the calling thread's values of `locals_`.
+
+    The rest of the message is pickled with those values, even if another thread pickles it.
+    """
 
     def __init__(self, obj: object, locals_: Sequence[threading.local]) -> None:
         self.obj = obj

@@ -86,13 +86,14 @@ def make_local(identity: bytes, recipe: OrderedDict[str, Any]) -> Local[Any]:
         if local is None:
             local = Local.__new__(Local)
             local._set_up(identity, recipe, arrived=True)
-        elif isinstance(local._recipe["factory"], hooks.Slot):  # an earlier message has failed to load
+        elif isinstance(local._recipe["factory"], hooks.Slot):
+            # An earlier message with this Local failed to load, so the factory never arrived.
             local._recipe = recipe
         return local
 
 
 def load_local(identity: bytes, recipe: bytes) -> Local[Any]:
-    """Files name this function, so it keeps its name and its arguments."""
+    """Saved pickles refer to this function by name, so its name and its arguments must not change."""
     return make_local(identity, pickle.loads(recipe))
 
 

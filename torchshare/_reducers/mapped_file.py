@@ -19,7 +19,7 @@ def reduce_file(storage: UntypedStorage) -> Reduced:
 
 
 def make_file(path: str, identity: tuple[int, int], length: int) -> UntypedStorage:
-    # Checked first, since from_file would create or extend the file, and zeros would arrive.
+    # Check the file first, since `from_file` would create or extend it, and the tensor would arrive as zeros.
     if not os.path.exists(path) or _identity(path) != identity or os.path.getsize(path) < length:
         raise MessageExpired(
             f"This tensor is mapped from {path!r}, which was deleted, replaced or shortened after it was "
@@ -34,11 +34,15 @@ def _identity(path: str) -> tuple[int, int]:
 
 
 def _path_of(storage: UntypedStorage) -> str:
-    """The file's path now. The name that torch remembers may be relative, or be another file's by now."""
+    """Returns the current path of the mapped file, from /proc where possible.
+
+    The name that torch remembers may be relative, or may have been given to another file since.
+    """
     start = f"{storage.data_ptr():08x}-"
     if os.path.exists("/proc/self/maps"):
         with open("/proc/self/maps", errors="surrogateescape") as maps:
             for line in maps:
                 if line.startswith(start):
-                    return line.rstrip("\n").split(None, 5)[5]  # ends in " (deleted)" once it is
+                    # The path ends in " (deleted)" if the file was deleted, so the caller finds no such file.
+                    return line.rstrip("\n").split(None, 5)[5]
     return os.path.abspath(storage.filename or "")

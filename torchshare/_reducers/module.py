@@ -50,7 +50,10 @@ def _module_name(method: object) -> str | None:
 
 
 def _note_hooks(module: Module, message: Message) -> dict[str, Any]:
-    """Returns the tables that hold hooks: torch's, and those that libraries such as PyG keep in its way."""
+    """Notes and returns the module's tables of hooks.
+
+    Those are torch's tables, and any that a library such as PyG keeps in the same form.
+    """
     if message.modules is None:
         message.modules = set()
     message.modules.add(id(module))
@@ -71,7 +74,10 @@ def _note_hooks(module: Module, message: Message) -> dict[str, Any]:
 
 
 def _recomputed(module: Module) -> Iterator[str]:
-    """The attributes that a hook computes anew before each forward. The user cannot detach those."""
+    """Yields the names of the attributes that a hook recomputes before each forward.
+
+    They are non-leaf tensors that the user cannot detach, so they are sent detached instead of being refused.
+    """
     prune = sys.modules.get("torch.nn.utils.prune")
     for hook in module._forward_pre_hooks.values():
         if isinstance(hook, WeightNorm | SpectralNorm):
@@ -89,7 +95,9 @@ def _reduce_parametrized(module: Module) -> Reduced:
     (original,) = type(module).__bases__
     names = [name for name, value in vars(type(module)).items() if isinstance(value, property)]
     state: Any = original.__getstate__(module)  # type: ignore[call-arg]
-    if isinstance(module, RNNBase):  # It caches its weights, and renews the cache in each forward.
+    if isinstance(module, RNNBase):
+        # An RNN caches its weights, and the parametrized ones are not leaves. They can be sent detached,
+        # since each forward renews the cache.
         cached = zip(module._flat_weights_names, state["_flat_weights"], strict=True)
         state["_flat_weights"] = [weight.detach() if name in names else weight for name, weight in cached]
     return make_parametrized, (original, names), state
@@ -108,7 +116,7 @@ def make_bare(cls: type[Module]) -> Module:
 
 
 def _reduce_quantized_conv(module: Module) -> Reduced:
-    """Its `__getstate__` leaves out the attributes of Module, without which it cannot be called."""
+    """A quantized convolution's `__getstate__` omits Module's attributes, which a call needs. Add them."""
     rest = {name: value for name, value in vars(module).items() if name != "_packed_params"}
     return make_bare, (type(module),), (rest, module.__getstate__()), None, None, fill_quantized_conv
 
@@ -119,7 +127,7 @@ def fill_quantized_conv(module: Module, state: tuple[dict[str, Any], Any]) -> No
 
 
 def _with_hooks(reduced: Any, module: Module, tables: dict[str, Any]) -> Any:
-    """Adds the hooks of a module with its own `__reduce__`, as torch.fx has, which may leave them out."""
+    """Adds the hooks to the result of a module's own `__reduce__`, which may omit them, as in torch.fx."""
     if tables:
         tables |= {name: vars(module).get(name) for name in _HOOK_OPTIONS}
     return hooks.with_tables(reduced, tables, fill_hooks)

@@ -13,10 +13,11 @@ from .dense import View, describe, make_dense
 def reduce_nested(tensor: Tensor, message: Message) -> Reduced:
     if not probes.works("nested tensors"):
         return reductions.reduce_tensor(tensor)
-    if tensor.dim() == 1 and tensor.size(0) == 0:  # An empty one has no table of sizes.
+    if tensor.dim() == 1 and tensor.size(0) == 0:  # An empty nested tensor has no table of sizes.
         return make_empty_nested, (tensor.dtype, tensor.device)
     tensor = tensor.detach()
-    # The offsets count from the start of the storage, also for a view, so all of it is the buffer.
+    # The offsets count from the start of the storage, even for a view. So the whole storage is sent as the
+    # buffer.
     whole = torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(tensor.untyped_storage())
     parts = (
         tensor._nested_tensor_size(),

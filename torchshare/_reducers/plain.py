@@ -1,6 +1,6 @@
 """Tells which values are sure to pickle, and to load in any receiver.
 
-Such a hook or attribute can stay in its place in the message. Any other has to go in the trailer.
+A hook or attribute with such a value can stay in its place in the message. Any other goes in the trailer.
 """
 
 import functools
@@ -22,7 +22,10 @@ _LEAVES = ATOMS | {torch.dtype, torch.device, torch.Size, Tensor, Parameter}
 
 
 def is_plain(value: Any, modules: Container[int] = (), depth: int = _DEPTH) -> bool:
-    """`modules` has the ids of the modules that are in the message already."""
+    """Whether `value` is sure to pickle, and to load in any receiver.
+
+    `modules` has the ids of the modules that are in the message already.
+    """
     if type(value) in _LEAVES:
         # A receiver may be unable to open another device's memory.
         return not isinstance(value, Tensor) or (value.is_leaf and (value.is_cpu or value.is_meta))

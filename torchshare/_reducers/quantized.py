@@ -42,7 +42,7 @@ def make_unscaled(storage: UntypedStorage, dtype: torch.dtype, view: Any) -> Ten
 
 
 def reduce_scheme(scheme: torch.qscheme) -> Reduced:
-    """Torch pickles a scheme by a bare name, which pickle then seeks in any module that has it."""
+    """Torch pickles a scheme as a name with no module, which makes pickle search all modules for it."""
     return make_scheme, (str(scheme).removeprefix("torch."),)
 
 

@@ -32,7 +32,8 @@ def remedy_for(obj: object, error: Exception, *, by_value: bool) -> str:
         return "Flatten it, or raise sys.setrecursionlimit()."
     if isinstance(obj, types.FunctionType) and hasattr(obj, "_torchdynamo_orig_callable"):
         return _COMPILED
-    # The next two are queues and locks. A Local is no remedy for them, since each process would get its own.
+    # The next two errors come from queues and locks. A Local is no remedy for those, since each process would
+    # get a separate one.
     if "created in a fork context" in str(error):
         return _OTHER_CONTEXT
     if "inheritance" in str(error):

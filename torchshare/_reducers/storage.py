@@ -1,4 +1,4 @@
-"""Untyped storages: as a ticket for a block, or else by the route that their memory allows."""
+"""Untyped storages. One in the heap goes as a ticket, and any other as its kind of memory allows."""
 
 import ctypes
 from collections.abc import Callable
@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 _torch_reduce = reductions.reduce_storage
 _torch_share = UntypedStorage.share_memory_
 
-# uninstall() leaves a function here. It is called when a block arrives, and keeps torch from copying that.
+# If this process holds no block, uninstall() leaves a function here. It is called when the first block
+# arrives, and installs the patches that keep torch from copying a storage out of the heap.
 on_block: list[Callable[[], None]] = []
 
 

@@ -2,8 +2,8 @@
 
 A pickler looks up an object's exact class, so a fixed table would miss subclasses of Tensor or Module. This
 table finds the reducer for a class when the pickler first asks for it. That is cheaper than calling
-`reducer_override` for each object, and than copying all registered reducers for each message, as
-ForkingPickler does.
+`reducer_override` for each object. It is also cheaper than copying all registered reducers for each message,
+as ForkingPickler does.
 """
 
 import copyreg
@@ -31,7 +31,9 @@ class Table(dict[type, Reducer]):
         self[cls] = reducer
         return reducer
 
-    # A pickler takes a KeyError to mean that there is no reducer, even if a signal handler has raised it.
+    # A pickler takes a KeyError from this look-up to mean that there is no reducer, and so would swallow one
+    # that a signal handler raises. `find_or_defer` calls `find`, and turns such an error into a reducer that
+    # raises it.
     __missing__ = find if native is None else native.find_or_defer
 
 

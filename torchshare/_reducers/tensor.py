@@ -22,7 +22,7 @@ _STOCK_REDUCE_EX = (Tensor.__reduce_ex__, Parameter.__reduce_ex__, torch.nn.Unin
 
 
 def reduce_tensor(tensor: Tensor) -> Any:
-    """Serves any tensor. On a channel, the extension reduces those that are nothing but data on the CPU."""
+    """Reduces any tensor. On a channel, plain CPU tensors do not come here: the extension reduces them."""
     message = _message.current()
     with DisableTorchFunctionSubclass():
         detached = id(tensor) in message.detached
@@ -35,7 +35,7 @@ def reduce_tensor(tensor: Tensor) -> Any:
 
 def refuse_non_leaf(tensor: Tensor) -> None:
     if tensor.requires_grad and not tensor.is_leaf:
-        # The first words are torch's, for programs that look for them.
+        # The error's text begins with torch's own words, because some programs look for them.
         raise TorchShareError(
             "Cowardly refusing to serialize non-leaf tensor which requires_grad, since its autograd graph "
             "cannot cross to another process. Call detach() first to send the data."
@@ -62,7 +62,10 @@ def _reduce_whole(tensor: Tensor, message: Message, requires_grad: bool) -> Redu
 
 
 def _gradient_dtype(tensor: Tensor) -> tuple[torch.dtype | None, ...]:
-    """Returns `(grad_dtype,)` if the user has set one, and `()` otherwise. None allows any dtype."""
+    """Returns `(grad_dtype,)` if the user has set one, and `()` otherwise.
+
+    A `grad_dtype` of None allows any dtype.
+    """
     chosen = getattr(tensor, "grad_dtype", tensor.dtype) if tensor.is_leaf else tensor.dtype
     return () if chosen is tensor.dtype else (chosen,)
 
@@ -98,7 +101,8 @@ def _refuse_by_name(tensor: Tensor) -> None:
 def make_tensor(
     make: Any, arguments: Any, cls: type[Tensor], requires_grad: bool, conj: bool, neg: bool, grad_dtype: Any
 ) -> Tensor:
-    # A tensor that is made in inference mode can never be trained, so leave that mode if it is to be.
+    # A tensor that is made in inference mode can never be trained. So leave that mode for a tensor that
+    # requires a gradient.
     with (
         torch.inference_mode(torch.is_inference_mode_enabled() and not requires_grad),
         DisableTorchFunctionSubclass(),
@@ -130,7 +134,7 @@ def watch_if_trained(tensor: Tensor) -> None:
 
 
 def share_ahead(tensor: Tensor, refuse: bool, move: bool) -> None:
-    """Does ahead of the pickling what that would do to the tensor.
+    """Does to the tensor what pickling it would do, before the pickling happens.
 
     With `move`, its storages are moved to shared memory. With `refuse`, a non-leaf tensor raises.
     """

@@ -1,4 +1,4 @@
-"""A whole object with its functions and classes by value, inside any message."""
+"""Sends an object with its functions and classes by value, as part of any message."""
 
 import functools
 import io
@@ -12,7 +12,7 @@ from . import trailer
 
 
 class ByValue:
-    """Arrives as `obj` itself, also where that holds closures or what a notebook has defined.
+    """A wrapper that arrives as `obj` itself, even if `obj` holds closures or a notebook's definitions.
 
     `make_pickler(file, protocol)` may give a pickler with other rules. Its dispatch table must be a `Table`.
     """

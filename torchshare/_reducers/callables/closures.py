@@ -8,7 +8,11 @@ from .. import Reduced
 
 
 def reduce_method(method: Any) -> Reduced:
-    """By name, unless that finds another function: a private method, one from super(), or a patched one."""
+    """Reduce a bound method to its owner and its name, or else to its owner and its function.
+
+    The name does not lead back to the same function if the method is private, comes from super(), or was
+    patched in.
+    """
     owner, name = method.__self__, getattr(method.__func__, "__name__", "")
     if getattr(owner, name, None) == method and name not in getattr(owner, "__dict__", ()):
         return getattr, (owner, name)
@@ -20,14 +24,16 @@ def make_method(function: Any, owner: object) -> types.MethodType:
 
 
 def reduce_weak_reference(known: dict[int, Any], reference: weakref.ref[Any]) -> Reduced:
-    # Anything else would have no owner in the receiver, and be gone at once.
+    # The target must be in the message. Otherwise nothing would own it in the receiver, and the reference
+    # would be dead at once.
     if id(reference()) not in known or reference.__callback__ is not None:
         raise TypeError("cannot pickle a weak reference to an object that is not in the message")
     return weakref.ref, (reference(),)
 
 
 def reduce_cell(cell: types.CellType) -> Reduced:
-    # The content is state, so that closures which share a variable, or refer to themselves, still do.
+    # The content is set as state, after the cell is made. That way closures that share a variable still share
+    # it in the receiver, and a closure can refer to itself.
     try:
         return make_cell, (), (cell.cell_contents,), None, None, fill_cell
     except ValueError:

@@ -1,11 +1,13 @@
 """Functions and classes that the receiver cannot import, by value.
 
-cloudpickle does the work, with two differences. A function is bound to the receiver's own module
-globals, not to a copy: only the names that those lack are filled in. And a class of `__main__` is the
-receiver's own class, where it has one of that name; so is a function, where the two are the same.
+cloudpickle does the work, with two differences. First, a function is bound to the receiver's own module
+globals, not to a copy, and only the names that the receiver lacks are filled in. Second, a class of
+`__main__` arrives as the receiver's own class of that name, if there is one. So does a function, if the
+receiver's has the same definition.
 
-What the receiver should have of its own goes only as a spare: a copy, which moves no tensor, of something
-small. A forked receiver may be older than the definition.
+A global that the receiver should get by importing its module is sent only as a *spare*: a copy that is made
+only if the value is small, and that moves no tensor to shared memory. The spare is needed because a receiver
+may have been forked before the global was defined.
 """
 
 import contextlib
@@ -34,7 +36,8 @@ _COPIED = ("__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefault
 _NOT_BORROWED = (str, bytes, types.CodeType)
 _LARGEST_SPARE = 256 << 10
 
-_unfinished: weakref.WeakSet[Any] = weakref.WeakSet()  # made here, and awaiting their state
+# The functions and classes that this process has made from a message, and whose state is not set yet.
+_unfinished: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class ValuePickler(cloudpickle.Pickler):
@@ -51,7 +54,9 @@ class ValuePickler(cloudpickle.Pickler):
         table[types.CellType] = reduce_cell
         table[types.MethodType] = reduce_method
         table[weakref.ref] = functools.partial(reduce_weak_reference, known)
-        for cls in [cls for cls in table if cls.__module__ == "_io"]:  # it would copy a file's content
+        for cls in [cls for cls in table if cls.__module__ == "_io"]:
+            # Cloudpickle would send an open file as a copy of its content, so its reducers for files are
+            # removed.
             del table[cls]
         super().__init__(file, protocol)
 
@@ -73,7 +78,7 @@ class ValuePickler(cloudpickle.Pickler):
         return rehearsal.attempt(obj, self, dry)
 
     def _as_spare(self, obj: object) -> tuple[Any, Exception | None]:
-        """What to send for `obj`, or else why it cannot go as a spare."""
+        """Returns what to send for `obj`, and an error if it cannot go as a spare (else None)."""
         scales = _Scales(self.proto, self.known)
         error = scales.rehearse(obj)
         if error is not None or not scales.would_move:
@@ -105,7 +110,9 @@ class ValuePickler(cloudpickle.Pickler):
             if _message.current().dry or scales.rehearse(own_state) is not None or scales.would_move:
                 return NotImplemented  # by name, as pickle sends it
         values, lacking = {}, {}
-        if not _message.current().dry:  # the receiver may have them, so no global makes a send fail
+        if not _message.current().dry:
+            # Only a real send looks at the globals. A rehearsal need not: the receiver may have its own, so a
+            # global that cannot be pickled never fails a send.
             for name in global_names(function.__code__):
                 if name in function.__globals__:
                     value = function.__globals__[name]
@@ -122,7 +129,10 @@ class ValuePickler(cloudpickle.Pickler):
         return make_function, arguments, state, None, None, fill_function
 
     def _home_of(self, namespace: dict[str, Any]) -> str | dict[str, Any]:
-        """The name of the module with these globals, or new globals for those that `exec` was given."""
+        """Returns the name of the module that has these globals.
+
+        Globals that belong to no module, such as those given to `exec`, get a fresh dict instead.
+        """
         if is_module(namespace):
             return namespace["__name__"]
         return self._namespaces.setdefault(id(namespace), {"__name__": namespace.get("__name__")})
@@ -140,7 +150,7 @@ class _Scales(ValuePickler):
     """A rehearsal that fails as soon as the object is too large for a spare."""
 
     def __init__(self, protocol: int, known: dict[int, Any]) -> None:
-        self.would_move = False  # some tensor, to shared memory
+        self.would_move = False  # Whether a real send would move a tensor to shared memory.
         self._bytes = 0
         super().__init__(
             types.SimpleNamespace(write=lambda data: self._add(memoryview(data).nbytes)), protocol, known
@@ -168,7 +178,7 @@ class _Copy(NamedTuple):
 
 class _FunctionState(NamedTuple):
     attributes: dict[str, Any]
-    values: dict[str, Any]  # of the globals that it uses
+    values: dict[str, Any]  # the values of the globals that the function uses
     lacking: dict[str, str]  # the globals that could not be sent, and why
     submodules: list[str]
 
@@ -178,9 +188,11 @@ def _importable(function: types.FunctionType) -> bool:
 
 
 def _likeness(function: Any, top_level: bool) -> list[Any] | None:
-    """Plain data that is equal for two runs of one definition. None if the function has state of its own.
+    """Returns data by which to tell whether the sender and the receiver have run the same definition.
 
-    The state of a definition that the receiver has run too is like a global: the receiver's counts.
+    Returns None if the function has state of its own, such as a list in its closure. With `top_level`, the
+    receiver has run the definition too. Defaults and attributes that are not `ATOMS` are then treated like
+    globals: the receiver's own are used, so they are not compared.
     """
     attributes = {**vars(function), **(function.__kwdefaults__ or {})}
     inner = attributes.pop("__wrapped__", None)
@@ -193,7 +205,8 @@ def _likeness(function: Any, top_level: bool) -> list[Any] | None:
         closed = [cell.cell_contents for cell in function.__closure__ or ()]
     except ValueError:
         return None
-    # A decorator such as torch.no_grad() closes over helpers, but a container there is state.
+    # A decorator such as torch.no_grad() closes over helper functions, which are harmless. Any other object
+    # in the closure, such as a container, is state.
     if any(type(value) not in ATOMS and not callable(value) for value in closed):
         return None
     own = [function.__code__, values, [value for value in closed if type(value) in ATOMS]]
@@ -210,7 +223,8 @@ def make_function(
     closure: Any,
     twin: tuple[str, Any, bool] | None,
 ) -> types.FunctionType:
-    # Only the receiver's own function can be pickled by name again, as torch.save(model) does.
+    # Prefer the receiver's own function if it has the same definition. Unlike a copy, it can be pickled by
+    # name again, as torch.save(model) does.
     if twin is not None and twin[1] is not None:
         own = lookup("__main__", twin[0])
         if type(own) is types.FunctionType and _likeness(own, twin[2]) == twin[1]:
@@ -233,7 +247,8 @@ def fill_function(function: types.FunctionType, state: _FunctionState) -> None:
     for module in state.submodules:
         with contextlib.suppress(ImportError):
             importlib.import_module(module)
-    # A method comes along with its class, and may never be called.
+    # A missing global is an error for a function, but not for a method. A method is sent with its class
+    # whether or not it is needed, and may never be called.
     *owners, _ = function.__qualname__.split(".")
     for name, reason in state.lacking.items():
         if name not in namespace and (not owners or owners[-1] == "<locals>"):
@@ -250,7 +265,8 @@ def make_class(qualname: str, make: Any, arguments: Any) -> type:
         return own
     cls = make(*arguments)
     _unfinished.add(cls)
-    if qualname.isidentifier():  # so that pickle and torch.save find it here
+    if qualname.isidentifier():
+        # Put the class into `__main__`, so that pickle and torch.save can find it by name in this process.
         for namespace in main_globals():
             fill_global(namespace, qualname, cls)
     return cls

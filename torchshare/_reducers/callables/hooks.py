@@ -30,7 +30,8 @@ REMEDY = (
     "Register it in the receiver instead, and mark it with torch.utils.hooks.unserializable_hook; "
     "or wrap what it cannot take along in torchshare.Local(factory)."
 )
-# What a table holds. A Local's factory and a tensor's attributes travel as hooks do.
+# The kinds of entry that a table can hold. A Local's factory and a tensor's attributes are not hooks, but
+# they travel in the same way.
 TENSOR_HOOK, MODULE_HOOK, FACTORY, ATTRIBUTE = "tensor hook", "module hook", "factory", "attribute"
 _TENSOR_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
 ARRIVED = "_torchshare_arrived"
@@ -53,18 +54,22 @@ class Noted(NamedTuple):
 
 
 class Slot:
-    """Keeps a hook's place while its message loads, for a `__setstate__` that removes or copies hooks."""
+    """Stands in for a hook until the trailer is loaded, so that a `__setstate__` can remove or copy it."""
 
     hook: Any
     then: Callable[[Any], object] | None = None  # It is called with the hook once that has arrived.
-    name: tuple[str, str] | None = None  # A named function can be looked up before the trailer has arrived.
+    # The module and name of the hook, if it has them. With these it can be called before the trailer is
+    # loaded.
+    name: tuple[str, str] | None = None
 
     def __init__(self, hook: Any) -> None:
         if type(hook) is types.FunctionType and plain.has_name(hook):
             self.name = hook.__module__, hook.__qualname__
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        if getattr(self, "hook", None) is not None:  # A `__setstate__` copied it, and now it is saved.
+        if getattr(self, "hook", None) is not None:
+            # A `__setstate__` has copied this slot, so it was never replaced by its hook. Pickle the hook
+            # itself.
             return operator.getitem, ([self.hook], 0)
         return super().__reduce_ex__(protocol)
 
@@ -128,7 +133,8 @@ def reduce_table(table: OrderedDict[Any, Any]) -> Any:
 
 
 def make_table(last_id: int) -> OrderedDict[Any, Any]:
-    # Otherwise a hook that is registered here would take the id, and the place, of one that arrived.
+    # Move the counter of hook ids past the ids that arrive. Otherwise a hook that is registered in this
+    # process could get the id of one that arrived, and replace it.
     RemovableHandle.next_id = max(RemovableHandle.next_id, last_id + 1)
     return OrderedDict()
 
@@ -155,7 +161,10 @@ def name_of(hook: Any) -> str:
 
 
 def reduce_handle(handle: RemovableHandle) -> Any:
-    """A handle may come before its owner in a message, and must still find the same table."""
+    """Notes the handle's table as a table of hooks.
+
+    A handle may come before its owner in a message, and both must still arrive with the same table.
+    """
     message = _message.current()
     if options.hooks:
         note(handle.hooks_dict_ref(), "its owner", message, TENSOR_HOOK)
@@ -234,7 +243,7 @@ def _same(first: Any, second: Any) -> bool:
 
 
 def _settings(hook: Any) -> list[Any]:
-    """The plain values that tell two hooks from one factory apart."""
+    """Returns the simple values bound in a hook, which tell apart two hooks made by the same function."""
     values = [*hook.args, *hook.keywords.values()] if type(hook) is functools.partial else []
     for cell in getattr(hook, "__closure__", None) or ():
         with contextlib.suppress(ValueError):

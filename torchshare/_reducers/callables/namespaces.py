@@ -10,7 +10,8 @@ from typing import Any
 from . import script
 
 _GLOBAL_ACCESS = {dis.opmap[name] for name in ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME")}
-_filled: dict[tuple[int, str], int] = {}  # which value was put under a name of which globals, by ids
+# The globals that messages have filled in. It maps (id of the namespace, name) to the id of the value.
+_filled: dict[tuple[int, str], int] = {}
 _stand_ins: dict[str, dict[str, Any]] = {}  # globals for modules that cannot be imported here
 
 
@@ -33,7 +34,10 @@ def global_names(code: types.CodeType) -> dict[str, None]:
 
 
 def submodules(code: types.CodeType, values: dict[str, Any]) -> Iterator[str]:
-    """After `import a.b`, code that says `a.b` needs more than the module `a`."""
+    """Yields the submodules that `code` may use through a package in `values`.
+
+    Code that says `a.b` has only `a` among its globals, but the receiver must import `a.b` as well.
+    """
     names = {name for inner in _codes(code) for name in inner.co_names}
     pending = [value.__name__ for value in values.values() if isinstance(value, types.ModuleType)]
     while pending:
@@ -45,7 +49,8 @@ def submodules(code: types.CodeType, values: dict[str, Any]) -> Iterator[str]:
 
 def globals_of(name: str) -> dict[str, Any]:
     if name in script.MAIN:
-        # A spawned child's __main__ is a copy. The script's functions still see the original.
+        # In a spawned child, `__main__` holds a copy of the script's globals. The script's functions still
+        # use the original dict, so that is the one to find.
         main = vars(sys.modules["__main__"])
         for value in list(main.values()):
             if type(value) is types.FunctionType and value.__globals__.get("__name__") == "__mp_main__":
@@ -58,12 +63,16 @@ def globals_of(name: str) -> dict[str, Any]:
 
 
 def main_globals() -> tuple[dict[str, Any], dict[str, Any]]:
-    """Where the script's functions look a name up, and where pickle does. In a spawned child they differ."""
+    """Returns the globals that the script's functions use, and the globals in which pickle looks names up.
+
+    In a spawned child, these are two different dicts.
+    """
     return globals_of("__main__"), vars(sys.modules["__main__"])
 
 
 def fill_global(namespace: dict[str, Any], name: str, value: Any) -> None:
-    # A name that an earlier message filled in is not the receiver's own, and must not go stale.
+    # The receiver's own value is never replaced. But a value that an earlier message filled in is replaced,
+    # so that it does not go stale.
     if name not in namespace or was_filled(namespace, name, namespace[name]):
         namespace[name] = value
         if is_module(namespace):

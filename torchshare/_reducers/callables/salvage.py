@@ -27,7 +27,7 @@ _MAKERS = {
     pickle.NEWOBJ: 2,
     pickle.NEWOBJ_EX: 3,
 }
-# These put what they take into the object below it.
+# The opcodes that put objects into the one below them on the stack, and how many they take.
 _FILLERS = {
     pickle.APPEND: 1,
     pickle.APPENDS: _TO_MARK,
@@ -37,7 +37,7 @@ _FILLERS = {
     pickle.BUILD: 1,
 }
 
-# The Python unpickler, because its opcodes can be replaced.
+# This is the unpickler that is written in Python, because its opcodes can be replaced.
 _Unpickler: Any = PythonUnpickler
 
 
@@ -67,7 +67,11 @@ def _guarded(opcode: bytes) -> Callable[["Loader"], None]:
 
 
 def _pop(self: "Loader") -> None:
-    """Pickle drops the result of a state setter, which has just filled the object below."""
+    """Handles POP, with which pickle drops the result of a state setter.
+
+    The setter has just filled the object below its result on the stack. So that object is spoiled if the
+    setter failed, and otherwise it holds the setter's arguments.
+    """
     arguments, result = self.operands, self.stack[-1:]
     _Unpickler.load_pop(self)
     if self.stack and (error := self.failure_in(result)) is not None:
@@ -86,8 +90,8 @@ class Loader(_Unpickler):
     def __init__(self, data: bytes, borrowed: Sequence[Any]) -> None:
         super().__init__(io.BytesIO(data))
         self.persistent_load = borrowed.__getitem__
-        self.operands: list[Any] = []  # of the last opcode
-        # Both are by id, and keep the object alive so that no id comes twice.
+        self.operands: list[Any] = []  # the objects that the last opcode took from the stack
+        # Both dicts are keyed by id. They keep their objects alive, so that no id is reused.
         self._spoiled: dict[int, tuple[Any, Exception]] = {}
         self._holders: defaultdict[int, list[tuple[Any, Any]]] = defaultdict(list)
 
@@ -95,7 +99,8 @@ class Loader(_Unpickler):
         return next((self._spoiled[id(obj)][1] for obj in objects if id(obj) in self._spoiled), None)
 
     def link(self, parts: Sequence[Any], holder: object) -> None:
-        # In a cycle, an object is complete before one of its parts, which may yet fail.
+        # Record who holds each part. In a cycle, the holder can be complete before one of its parts is. If
+        # that part fails later, the holder must be spoiled too.
         for part in parts:
             if type(part) not in ATOMS:
                 self._holders[id(part)].append((part, holder))

@@ -1,4 +1,4 @@
-"""Which globals a receiver has of its own, as far as the sender can tell."""
+"""Tells which globals a receiver defines by itself, as far as the sender can know."""
 
 import ast
 import functools
@@ -14,7 +14,10 @@ _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
 def defines(namespace: dict[str, Any], name: str) -> bool:
-    """Whether importing the module with these globals binds `name`. A script's guard does not run then."""
+    """Whether importing the module with these globals binds `name`.
+
+    A script's `if __name__ == "__main__"` block does not run on import, so its names do not count.
+    """
     module = namespace.get("__name__", "")
     if module in MAIN:
         path = namespace.get("__file__") or ""
@@ -60,7 +63,7 @@ def _only_guarded(path: str) -> frozenset[str]:
 
 @functools.cache
 def _unguarded(path: str) -> frozenset[str]:
-    """The names that the script's own statements bind, and none within an `if`, `try` or loop does."""
+    """The names that the script defines or assigns at its top level, and never in an `if`, `try` or loop."""
     sure, unsure = set[str](), set[str]()
     for statement in _statements(path):
         if isinstance(statement, _DEFINITIONS):

@@ -1,8 +1,8 @@
 """The pickler of a new process's start-up data, which sends by value what the child could not import.
 
 That is a lambda, a function or class that is defined inside a function, and what a notebook or the
-`if __name__ == "__main__"` block of a script defines. All else goes by name, as it does on stock. It is all
-one pickle, so a closure and the arguments still refer to the same objects in the child.
+`if __name__ == "__main__"` block of a script defines. Everything else goes by name, as it does without
+torchshare. It is all one pickle, so a closure and the arguments still refer to the same objects in the child.
 """
 
 import pickle
@@ -17,7 +17,9 @@ from . import script
 
 
 class StartPickler(ForkingPickler):
-    _by_value: Any = None  # A ValuePickler, which only gives its reducers. Making it imports cloudpickle.
+    # A ValuePickler that is used only for its reducers. It is made on first use, since it imports
+    # cloudpickle.
+    _by_value: Any = None
 
     def reducer_override(self, obj: Any) -> Any:
         if (type(obj) is types.FunctionType or issubclass(type(obj), type)) and not _child_can_import(obj):

@@ -24,10 +24,11 @@ def _trailer(message: Message, known: dict[int, Any]) -> "Trailer":
     message.table[OrderedDict] = reduce_table
     pieces, trial = [], None
     try:
-        for noted, key, hook, slot in message.hooks.pending:  # It grows if a hook holds a hooked tensor.
+        for noted, key, hook, slot in message.hooks.pending:
+            # The list grows during this loop if a hook holds a tensor that has hooks of its own.
             what = noted.describe(key, hook)
-            # The trial remembers what it has pickled, so an object that many hooks share is tried once.
-            # After a failure its memory is incomplete, so a new trial begins.
+            # The trial pickler remembers what it has pickled, so an object that many hooks share is tried
+            # once. After a failure it also remembers objects that it did not finish, so it is replaced.
             trial = trial or ValuePickler(Sink(), pickle.DEFAULT_PROTOCOL, known)
             with devices.trying_exports():
                 error = None if noted.required else trial.rehearse(hook)
@@ -83,7 +84,8 @@ def _fill(table: OrderedDict[Any, Any], key: Any, slot: Slot, *, hook: Any) -> N
 
 def append_trailer(pickler: pickle.Pickler, buffer: io.BytesIO, message: Message) -> None:
     """Continue the pickle that `pickler` has just written with the trailer, as one pickle."""
-    # Each STOP becomes another opcode of one byte, which keeps the length of its frame right.
+    # Each STOP is overwritten, not removed, so that the length recorded for its frame stays right. The first
+    # becomes NONE. The two POPs then drop the trailer's result and that None, and leave the message's object.
     known = {identity: obj for identity, (_, obj) in pickler.memo.copy().items()}
     follower = _trailer(message, known)
     _replace_stop(buffer, pickle.NONE)
