@@ -1,7 +1,8 @@
 """The private parts of torch's CUDA IPC that torchshare relies on.
 
-Each function looks its names up when it is called, because other libraries replace them, and has an answer
-for a torch that lacks them. None of them is needed to send or receive a tensor as torch does.
+Each function looks torch's names up when it is called, because other libraries replace them. All but
+`storage_at` also cope with a torch that lacks those names. None of the names is needed to send or receive a
+tensor as torch does.
 """
 
 from typing import Any, NamedTuple
@@ -52,15 +53,16 @@ def _cache_keys(storage: UntypedStorage) -> list[object]:
 
 def was_received(storage: UntypedStorage) -> bool:
     """Whether `storage` is another process's memory, which torch refuses to send on."""
-    # Torch notes a storage that it opens under a tuple, and one that it sends under its handle alone.
-    # It makes none that it opens resizable, which spares the others the search.
+    # In torch's cache, the key of a received storage is a tuple, and the key of a sent one is its handle
+    # alone. A received storage is never resizable, so the cache need not be searched for a resizable one.
     return not storage.resizable() and any(isinstance(key, tuple) for key in _cache_keys(storage))
 
 
 def has_other_users(storage: UntypedStorage) -> bool:
     """Whether torch has exported `storage`, or has its memory from another process or library."""
-    # An export replaces the storage's deleter, whoever asked for it and whenever. The cache tells less: of
-    # the storages that were sent from one segment of the allocator, it has only the last.
+    # Every export replaces the storage's deleter, whoever asked for it and whenever, so the deleter is the
+    # best evidence. Torch's cache is only a fallback: of the storages that were sent from one segment of the
+    # allocator, it remembers only the last.
     is_untouched = getattr(torch._C, "_has_Standard_Deleter", None)
     return not is_untouched(storage._cdata) if is_untouched else bool(_cache_keys(storage))
 
@@ -71,5 +73,5 @@ def is_in_bad_fork() -> bool:
 
 
 def storage_at(address: int, device: torch.device, nbytes: int) -> UntypedStorage:
-    """A storage on memory that something else keeps alive."""
+    """Wrap memory in a storage that does not own it. Something else must keep the memory alive."""
     return torch._C._construct_storage_from_data_pointer(address, device, nbytes)  # type: ignore[return-value]

@@ -9,7 +9,10 @@ SPARSE = frozenset({torch.sparse_coo, *COMPRESSED})
 
 
 def buffers(tensor: Tensor) -> tuple[Tensor, ...]:
-    """A sparse tensor's indices and then its values, aliasing its own. Any other tensor is its one buffer."""
+    """Returns a sparse tensor's indices and then its values, which share its memory.
+
+    For a tensor that is not sparse, returns `(tensor,)`.
+    """
     layout = tensor.layout
     if layout is torch.sparse_coo:
         return tensor._indices(), tensor._values()

@@ -37,7 +37,7 @@ def failures() -> dict[str, str]:
 
 
 def _has_its_libraries(feature: str) -> bool:
-    """A feature for a library that is not installed has nothing to fall back from."""
+    """Whether the feature's libraries are installed. If one is not, the feature is unused, not broken."""
     libraries = {need.module.partition(".")[0] for need in NEEDS.get(feature, ())}
     return all(library in sys.modules or importlib.util.find_spec(library) for library in libraries)
 
@@ -82,7 +82,7 @@ def _methods(cls: type) -> Iterator[CodeType]:
 
 
 def _takes(function: Any, count: int) -> bool:
-    """Whether a call with that many positional arguments binds. A function written in C cannot tell."""
+    """Whether `function` accepts `count` positional arguments. One written in C is assumed to."""
     if not inspect.isfunction(getattr(function, "__func__", function)):
         return callable(function)
     try:

@@ -10,7 +10,8 @@ from .._system.extension import native
 
 Swap = Callable[[UntypedStorage, UntypedStorage], object]
 
-# These releases have no method that exchanges memory, and csrc/python/swap.cpp knows their storages.
+# These releases of torch have no method that exchanges the memory of two storages. csrc/python/swap.cpp knows
+# how their storages are laid out, and does the exchange for them.
 _OLDEST_KNOWN, _NEWEST_KNOWN = (2, 6), (2, 11)
 _SAMPLE_LENGTH = 1237  # No other field of a storage is likely to hold this number.
 
@@ -25,7 +26,11 @@ def _learn_layout() -> bool:
 
 
 def _swaps(candidate: Swap) -> bool:
-    """Whether views follow the exchange, and the length and the right to resize go with the memory."""
+    """Try `candidate` on small storages, and return whether it exchanges their memory properly.
+
+    Existing views must see the other memory. A storage's length, and whether it can be resized, must move
+    with the memory.
+    """
     tensor = torch.frombuffer(bytearray(b"old"), dtype=torch.uint8)
     other = torch.frombuffer(bytearray(b"new"), dtype=torch.uint8)
     first, second, empty = tensor.untyped_storage(), other.untyped_storage(), UntypedStorage(0, device="cpu")

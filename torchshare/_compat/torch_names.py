@@ -1,6 +1,7 @@
 """Private names of torch and CPython that modules need while they are imported.
 
-Where one is missing, it has a stand-in that lets the import finish. The feature that uses it is then off.
+If a name is missing, a stand-in takes its place so that the import can finish. The feature that uses the name
+is then off.
 """
 
 import collections

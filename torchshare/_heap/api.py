@@ -16,13 +16,15 @@ class Stats(NamedTuple):
     transport: str
     used_bytes: int = 0  # in blocks that a process or an unread message holds
     idle_bytes: int = 0  # free, and kept for reuse
-    resident_bytes: int = 0  # what the kernel charges for the heap, with its tables
+    resident_bytes: int = 0  # the memory that the kernel charges for the heap, including its tables
     blocks: int = 0
     tickets: int = 0  # storages in unread messages
     members: int = 0
     max_bytes: int = 0
     max_idle_bytes: int = 0
-    kept_bytes: int = 0  # in this process: memory of moved storages, into which an array may still point
+    # The memory that storages had before they moved, which this process keeps because an array may still
+    # point into it.
+    kept_bytes: int = 0
 
 
 def empty(*size: int | Sequence[int], dtype: torch.dtype | None = None) -> torch.Tensor:
@@ -51,7 +53,7 @@ def stats() -> Stats:
 
 
 def trim() -> None:
-    """Return all idle memory of the family's heap to the kernel."""
+    """Return the idle memory of the family's heap, and of any other attached heap, to the kernel."""
     kept.review()
     family.forget_abandoned()
     for heap in family.heaps():
@@ -67,7 +69,7 @@ def configure(
     strict: bool | None = None,
     transport: Literal["heap", "torch"] | None = None,
 ) -> None:
-    """Set options for this process and the children that it starts from now on. None changes nothing.
+    """Set options for this process and the children that it starts later. None leaves an option as it is.
 
     The two limits belong to the heap, so they bind the whole family, whichever process sets them.
 
@@ -85,6 +87,7 @@ def configure(
     for attached in family.heaps():
         attached.set_memory_check(_config.options.check_memory)
     if heap is not None and given.keys() & {"max_bytes", "max_idle_bytes"}:
-        # The limits are the family's, so one that is not given stays as another member may have set it.
+        # The limits belong to the whole family. A limit that is not given keeps the heap's value, which
+        # another member may have set.
         limits = heap.stats() | {name: getattr(_config.options, name) for name in given}
         heap.set_limits(limits["max_bytes"], limits["max_idle_bytes"])

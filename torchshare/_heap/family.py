@@ -1,6 +1,6 @@
-"""This process's heaps: its family's, where it allocates, and others whose blocks it has received.
+"""The heaps of this process: its family's, where it allocates, and others from which it has received blocks.
 
-A forked child inherits them. A spawn or forkserver child gets its family's as a descriptor among its
+A forked child inherits them. A spawn or forkserver child gets its family's heap as a descriptor among its
 start-up data. Any other program has a family of its own.
 """
 
@@ -27,7 +27,7 @@ from . import foreign
 if TYPE_CHECKING:
     from .._native import Heap, Hold
 
-# The attribute of a starting child's current_process() under which its parent's start-up data waits.
+# A starting child finds its parent's start-up data in this attribute of current_process().
 START = "_torchshare_start"
 
 _lock = forks.lock()
@@ -52,7 +52,8 @@ def why_no_heap() -> str | None:
 
 def start() -> None:
     """Make or join the family's heap now, so that every child has it."""
-    # A fork server belongs to no family: each of its children is told its own.
+    # A fork server must not make a heap. It belongs to no family, and each of its children joins the family
+    # that its start-up data names.
     if not any("from multiprocessing.forkserver import main" in word for word in sys.orig_argv[1:]):
         home()
     join_parent()
@@ -73,7 +74,8 @@ def join_parent() -> None:
         for descriptor in descriptors:
             os.set_inheritable(descriptor, False)
         if _find_obstacle() is None:
-            with contextlib.suppress(TorchShareError):  # a ticket of that heap will say what is wrong
+            with contextlib.suppress(TorchShareError):
+                # If the heap cannot be attached, loading one of its tickets reports the reason.
                 heap = native.attach(_seat)
                 heap.set_memory_check(options.check_memory)
                 if shelf:
@@ -84,7 +86,7 @@ def join_parent() -> None:
 
 
 def leave_seat() -> None:
-    """Gives up the seat. The start-up arguments are loaded, so any of their tickets that is left can end."""
+    """Give up the seat once the start-up arguments are loaded. Any ticket left on it can then be freed."""
     global _seat
     if _seat is not None:
         os.close(_seat)
@@ -170,7 +172,10 @@ def forget_abandoned() -> None:
 
 
 def joining(stock: Callable[..., None]) -> Callable[..., None]:
-    """For `Process.join`. A child ends without releasing anything, and no other sweep may follow."""
+    """Wraps `Process.join` to sweep the heap, which frees the blocks of the child that has ended.
+
+    A child ends without releasing its blocks, and the program may do nothing more that would cause a sweep.
+    """
 
     def join(self: Any, timeout: float | None = None) -> None:
         stock(self, timeout)
@@ -184,7 +189,10 @@ def joining(stock: Callable[..., None]) -> Callable[..., None]:
 
 @atexit.register
 def _keep_nothing_idle() -> None:
-    """If only guests will be left, what the interpreter is about to drop goes back to the kernel."""
+    """At exit, stop keeping idle memory if only guests (members from other families) will be left.
+
+    The blocks that the interpreter is about to drop then go back to the kernel.
+    """
     with contextlib.suppress(TorchShareError):
         if _home is not None and not _home.has_family() and _home.stats()["guests"]:
             _home.set_limits(0, 0)

@@ -45,7 +45,10 @@ def attach(origin: Origin, home: Heap | None) -> Heap:
 
 
 def offer(identity: int, life: int, find: Callable[[], Heap | None]) -> None:
-    """Hand a heap over on request. /proc hides the descriptors of a process that is not dumpable."""
+    """Hand the heap's descriptor, over a socket, to any process of this user that asks for it.
+
+    This is for a sender that is not dumpable, since /proc hides the descriptors of such a process.
+    """
     from .._system import handover
 
     def provide(_: bytes) -> int | None:
@@ -60,7 +63,7 @@ def _name(identity: int, life: int) -> str:
 
 
 def _descriptors(origin: Origin, home: Heap | None) -> Generator[int, None, None]:
-    """Yields descriptors that may be the heap, each open until the next step."""
+    """Yields descriptors that may be the heap's. Each is closed when the next one is asked for."""
     from .._system import handover
 
     identity = origin.heap
@@ -77,7 +80,9 @@ def _descriptors(origin: Origin, home: Heap | None) -> Generator[int, None, None
 
 
 def _open_if_heap(path: str, identity: int) -> Iterator[int]:
-    # Pids and descriptors are reused. O_PATH pins whatever is there without opening a pipe or a device.
+    # Pids and descriptor numbers are reused, so `path` may change to another file at any moment. O_PATH holds
+    # on to the file without really opening it, which matters for a pipe or a device. Then the name is checked
+    # again.
     name = f"/memfd:torchshare-{identity:016x}"
     with _unless_out_of_files():
         if os.readlink(path).startswith(name):
@@ -95,7 +100,7 @@ def _closing(descriptor: int) -> Iterator[int]:
 
 @contextlib.contextmanager
 def _unless_out_of_files() -> Iterator[None]:
-    """Ignores a process that is gone or closed to us."""
+    """Ignores OS errors, as from a process that has ended or denies access, except a lack of descriptors."""
     try:
         yield
     except OSError as error:

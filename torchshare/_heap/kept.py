@@ -1,12 +1,12 @@
 """Frees the memory that storages had before they moved, once no array can point into it.
 
-An array from `.numpy()` and a DLPack export hold the storage, but point to the memory that it had then.
-Torch does not record them. So a move frees the old memory only if the storage has no other user than the
-tensor that is sent, and otherwise leaves it with the storage.
+An array from `.numpy()` or a DLPack export keeps its storage alive, but points to the memory that the storage
+had when the array was made. Torch does not record such arrays. So a move frees the old memory only if the
+tensor being sent is the storage's only user. Otherwise the old memory stays attached to the storage.
 
-A review then asks who those other users are. It finds the tensors that the garbage collector knows, and
-frees the old memory of each storage whose references are all explained by tensors that belong to no array.
-A review looks at every object of the program, so it waits until enough memory is at stake.
+A review finds out later who the other users are. It collects the tensors that the garbage collector knows. If
+they account for all references to a storage, and none of them belongs to an array, the storage's old memory
+is freed. A review looks at every object of the program, so it waits until enough memory is at stake.
 """
 
 import contextlib
@@ -32,8 +32,11 @@ _BYTES_PER_OBJECT = 64
 
 
 class _Schedule:
-    worth = _LEAST_BYTES  # A review takes about as long as moving this much did.
-    pause = 1.0  # The seconds until what a review had to leave is reviewed again. It doubles each time.
+    # A review is due once this many bytes are kept. Moving that many takes about as long as the last review
+    # took.
+    worth = _LEAST_BYTES
+    # The seconds to wait before reviewing memory that the last review could not free. It doubles each time.
+    pause = 1.0
     again_at = 0.0
     forked = False
 
@@ -43,14 +46,15 @@ forks.in_child(lambda: setattr(_Schedule, "forked", True))
 
 
 def total() -> int:
-    """How many bytes this process keeps."""
+    """Returns how many bytes of old memory this process keeps for storages that have moved."""
     return 0 if native is None else native.kept_bytes()
 
 
 def review_if_due() -> None:
     if native is None or (kept := native.kept_bytes()) < _Schedule.worth:
         return
-    # A review writes to every object, which makes a forked child copy the pages that it has inherited.
+    # A review changes the reference count of every object, which makes a forked child copy the pages that it
+    # has inherited. So the child waits until it keeps more memory than that would cost.
     if _Schedule.forked and kept < sys.getallocatedblocks() * _BYTES_PER_OBJECT:
         return
     if native.kept_growth() >= _Schedule.worth:
@@ -77,7 +81,7 @@ def review() -> None:
 
 @contextlib.contextmanager
 def _unless_torch_refuses() -> Iterator[None]:
-    """Some tensors raise when they are asked about themselves. They stay unexplained, and the memory kept."""
+    """Ignores the error that some tensors raise when they are inspected. Their storage keeps its memory."""
     try:
         yield
     except RuntimeError as error:
@@ -91,8 +95,9 @@ class _Users:
 
     def __init__(self) -> None:
         self.dense: list[Tensor] = []
-        self.has_sparse = False  # A sparse tensor refers to it through a tensor that Python cannot see.
-        self.has_suspect = False  # One of the tensors may be the base of an array.
+        # Whether a sparse tensor uses the storage. It does so through an inner tensor that Python cannot see.
+        self.has_sparse = False
+        self.has_suspect = False  # Whether one of the tensors may be the base of a NumPy array.
 
     def are_all_explained(self) -> bool:
         views = Counter(id(tensor._base) for tensor in self.dense)
@@ -114,10 +119,12 @@ def _users_of_storages_that_keep() -> list[_Users]:
             if tensor.layout in SPARSE:
                 users.has_sparse = True
                 continue
-            # Before torch 2.10, the Python object may belong to the C++ one, and then does not count.
+            # Before torch 2.10, the C++ tensor may own its Python object, which then is not counted among its
+            # references. `_fix_weakref` makes the Python object the owner again.
             getattr(tensor, "_fix_weakref", int)()
             users.dense.append(tensor)
-            # The collector does not know arrays, so the base of one has a reference that it cannot see.
+            # The garbage collector does not track NumPy arrays. So a tensor that is the base of an array has
+            # a reference that the collector cannot see.
             if kept.may_have_array and id(tensor) in unseen and id(tensor) != kept.moved_for:
                 users.has_suspect |= _is_like_a_base(tensor)
     return list(found.values())
@@ -134,14 +141,17 @@ def _storages_of(tensor: Any) -> list[UntypedStorage]:
 
 
 def _is_like_a_base(tensor: Tensor) -> bool:
-    """Whether it is like the tensor that `.numpy()` makes for its array, which has no views of its own."""
+    """Whether `tensor` could be the one that `.numpy()` makes as its array's base, which has no views."""
     is_fresh = tensor._base is None and references(tensor) == 1
     return is_fresh and type(tensor) is Tensor and not tensor.requires_grad
 
 
 def _references_beside_autograd(tensor: Tensor) -> int:
-    """The node that adds up a leaf's gradient refers to it. To discount that, make sure that there is one."""
-    # A view may call itself a leaf, but has no such node.
+    """Counts the references to `tensor`, except the one from the autograd node that adds up its gradient.
+
+    A leaf may or may not have that node yet. So this makes sure that the node exists, and then subtracts one.
+    """
+    # A view can have `is_leaf` set, but it has no such node.
     if references(tensor) == 1 or tensor._base is not None or not (tensor.requires_grad and tensor.is_leaf):
         return references(tensor)
     with torch.inference_mode(False), torch.enable_grad():

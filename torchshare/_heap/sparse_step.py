@@ -1,9 +1,9 @@
 """Keeps a sparse Parameter in shared memory while an optimizer steps it.
 
-In-place arithmetic on a COO tensor replaces its indices and values, which would end the sharing. So
-for the length of a step the tensor is bound to a private snapshot. Afterwards the snapshot's change is
-added to the shared values, and the tensor is bound to those again. A step that raises is wound up by
-the next one. Compressed layouts are updated in place, and only need their pattern checked.
+In-place arithmetic on a COO tensor replaces its indices and values, which would end the sharing. So for the
+length of a step the tensor is bound to a private snapshot. Afterwards the snapshot's change is added to the
+shared values, and the tensor is bound to those again. If a step raises, the next step does that for it.
+Compressed layouts are updated in place, and only need their pattern checked.
 
 The pattern of a shared tensor is fixed, since no other process would see new indices.
 """
@@ -28,7 +28,7 @@ from ..errors import TorchShareError, TorchShareWarning
 
 FEATURE = "sparse steps"
 
-# An attribute of the Parameter, so that it travels with it.
+# This flag is an attribute of the Parameter, so that it travels with the Parameter to other processes.
 _MUST_STAY_SHARED = "_torchshare_must_stay_shared"
 _NEW_PATTERN = (
     "this step would change its sparsity pattern, which is fixed while it is shared. Keep the gradient "
@@ -43,7 +43,7 @@ _REPLACED = (
 class _Snapshot(NamedTuple):
     values: torch.Tensor
     thread: int
-    depth: int  # of nested step() calls
+    depth: int  # how many nested step() calls were running when the snapshot was taken
 
 
 @dataclass
@@ -63,7 +63,10 @@ _registrars: dict[Callable[..., None], Callable[[Any], RemovableHandle]] = {}
 
 
 def allow() -> None:
-    """Finds the functions that register the hooks. `watch` calls them, so other programs pay nothing."""
+    """Finds torch's functions for registering step hooks, but does not call them yet.
+
+    `watch` registers the hooks, so a program that shares no sparse Parameter pays nothing for them.
+    """
     module = sys.modules["torch.optim.optimizer"]
     _registrars.update(
         {
@@ -102,7 +105,10 @@ def unwatch_all() -> None:
 
 
 def exact_addends(before: torch.Tensor, after: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The change, and what rounding loses of it. Added in turn to `before`, they give the bits of `after`."""
+    """Returns `after - before`, and the rounding error of adding that to `before`.
+
+    Adding the two to `before`, one after the other, gives exactly `after`.
+    """
     change = after - before
     return change, after - (before + change)
 
@@ -160,7 +166,10 @@ def _depth(step: FrameType) -> int:
 
 
 def _wind_up(watched: list[tuple[torch.Tensor, _Home]], depth: int) -> None:
-    """Bring every tensor home, except those that an enclosing step is still working on."""
+    """Merge each tensor's change into its shared values, and bind the tensor to those values again.
+
+    Tensors that an enclosing step() call is still working on are skipped.
+    """
     losses = []
     for tensor, home in watched:
         if home.snapshot is None:
@@ -183,7 +192,8 @@ def _merge(stepped: torch.Tensor, before: torch.Tensor, home: _Home) -> bool:
     after = stepped._values()
     if not torch.equal(stepped._indices(), home.indices):
         aligned = _align(stepped._indices(), after, home.indices, stepped.shape)
-        # Entries of one position may be spread differently over duplicates, before and after.
+        # A position can have several entries, and the step may have spread its value over them differently.
+        # So the values from before the step are summed by position too.
         summed = _align(home.indices, before, home.indices, stepped.shape)
         if aligned is None or summed is None:
             return False
@@ -196,7 +206,7 @@ def _merge(stepped: torch.Tensor, before: torch.Tensor, home: _Home) -> bool:
 def _align(
     indices: torch.Tensor, values: torch.Tensor, pattern: torch.Tensor, shape: torch.Size
 ) -> torch.Tensor | None:
-    """Sum entries into the order of `pattern`. Return None if one that is not zero lies outside it."""
+    """Sum the entries by position, in the order of `pattern`. Return None if a non-zero one is outside it."""
     known, order = _positions(pattern, shape).sort(stable=True)
     positions = _positions(indices, shape)
     inside = torch.isin(positions, known)
@@ -232,7 +242,7 @@ def _same_compressed_pattern(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 def _bind(tensor: torch.Tensor, home: _Home, values: torch.Tensor) -> None:
     assert home.indices is not None
-    # A step may also write to the indices in place, so a snapshot has its own.
+    # A step may also write to the indices in place, so a snapshot gets its own copy of them.
     indices = home.indices if values is home.values else home.indices.clone()
     tensor.data = torch.sparse_coo_tensor(
         indices, values, tensor.shape, is_coalesced=home.coalesced, check_invariants=False

@@ -1,9 +1,9 @@
 """Storages and blocks: which block a storage lives in, moving it there, and wrapping one that arrives.
 
 A storage owns its block through torch's deleter, so the block is held for as long as any view, array or
-DLPack export of it lives. The storage also names its block in an attribute, which counts only while
-their addresses agree. A block has one storage in a process, however often it arrives. The steps that must
-not be torn are in csrc/python/storages.cpp.
+DLPack export of it lives. The storage also refers to its block through an attribute, which is valid only
+while the two have the same address. A block has one storage in a process, however often it arrives. The steps
+that no other thread or signal handler may interrupt are in csrc/python/storages.cpp.
 """
 
 from __future__ import annotations
@@ -30,12 +30,15 @@ def block_of(storage: UntypedStorage) -> Hold | None:
 
 
 def is_shared(storage: UntypedStorage) -> bool:
-    """Whether the storage is in the heap, or was shared while it had no byte to put there."""
+    """Whether the storage is in the heap, or is empty and has been marked as shared."""
     return block_of(storage) is not None or (_SHARED_EMPTY in storage.__dict__ and storage.nbytes() == 0)
 
 
 def is_private_file(storage: UntypedStorage) -> bool:
-    """Torch calls a storage from `from_file(shared=False)` shared, though nobody sees its writes."""
+    """Whether the storage comes from `from_file(shared=False)`.
+
+    Torch calls such a storage shared, although no other process sees its writes.
+    """
     try:
         return storage.filename is None and storage._get_shared_fd() == -1  # type: ignore[attr-defined]
     except RuntimeError as error:
@@ -44,9 +47,12 @@ def is_private_file(storage: UntypedStorage) -> bool:
 
 
 def move_in(storage: UntypedStorage, tensor: Tensor | None = None) -> Hold | None:
-    """Move a CPU storage into the heap, views and all, unless it is there. `tensor` is a view of it.
+    """Move a CPU storage into the heap, unless it is there already. All its views follow it.
 
-    Returns its block, or None if it is empty, torch has shared it, or this process has no heap.
+    `tensor` is the view of the storage that is being sent or shared. If it is the storage's only user, the
+    old memory is freed at once.
+
+    Returns the block, or None if the storage is empty, torch has shared it, or this process has no heap.
     """
     if (block := block_of(storage)) is not None:
         return block
@@ -69,14 +75,14 @@ def mark_empty(storage: UntypedStorage) -> UntypedStorage:
 def let_go(storage: UntypedStorage) -> None:
     """Make a storage in the heap an empty, private one. Its block is kept while an array may point there."""
     native.leave_block(storage, UntypedStorage(0, device="cpu"))
-    if options.max_bytes:  # The block counts against that limit.
+    if options.max_bytes:  # The block counts against `max_bytes`, so free it at once if that is possible.
         kept.review()
     else:
         kept.review_if_due()
 
 
 def allocate(length: int) -> UntypedStorage | None:
-    """A new storage in the heap, or None if this process has none."""
+    """Returns a new storage in the heap, or None if this process has no heap."""
     heap = family.home()
     if heap is None:
         return None

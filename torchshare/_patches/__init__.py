@@ -18,7 +18,7 @@ _guards: Installation | None = None
 
 
 def install() -> None:
-    """Change torch and multiprocessing to use torchshare. The import does this; again does no harm."""
+    """Change torch and multiprocessing to use torchshare. The import calls this; a repeat does nothing."""
     global _installed, _guards
     with _lock:
         if _installed is None:

@@ -1,6 +1,7 @@
-"""A tqdm bar pickles and copies as a quiet bar at the same count.
+"""Lets a tqdm bar be pickled and copied. The copy has the same count, and draws nothing.
 
-The pickle names tqdm and the standard library alone, since it also goes into files.
+The pickle refers only to tqdm and the standard library, so that a file that holds it loads without
+torchshare.
 """
 
 import functools
@@ -16,7 +17,8 @@ from .installation import Feature, Patch
 _OPTIONS = ("total", "desc", "unit", "unit_scale", "unit_divisor", "leave", "bar_format")
 _PLAIN_ITERABLES = (range, list, tuple, dict, set, frozenset, str, bytes)
 _OWN_WAY = ("__reduce__", "__getstate__")
-# Tqdm draws nothing below the screen, and a fixed position is never given to another bar.
+# The copy's position, in lines. Tqdm draws nothing below the screen, and does not hand a fixed position on to
+# another bar.
 _OUT_OF_SIGHT = 10_000
 
 
@@ -42,7 +44,8 @@ def reduce_bar(stock: Callable[[Any, int], Any]) -> Callable[[Any, int], Any]:
             cause = f"it is a {type(self.iterable).__name__}"
             _message.leave_out("The iterable of a tqdm bar", cause, "Send it by itself, and wrap it there.")
         added = {name: value for name, value in vars(self).items() if name not in _fields(base)}
-        # A subclass that draws elsewhere, as a notebook's does, cannot work without its display.
+        # A subclass that draws elsewhere, as a notebook's does, cannot work without its display. It arrives
+        # as a plain tqdm bar.
         if cls is base or own_display:
             return make, (), state | {name: value for name, value in added.items() if type(value) in ATOMS}
         return make, (), (state | added, {"__class__": cls})

@@ -26,15 +26,16 @@ def collate_tensors(stock: Collate) -> Collate:
         except RuntimeError as error:
             if "not resizable" not in str(error):
                 raise
-        # A worker sizes the shared batch by all samples, and then shapes it by the first. This is what a
-        # loader without workers does, and its error names the sizes.
+        # The samples differ in size. A worker allocates the shared batch for the sum of all samples, and then
+        # fails to resize it to fit the first, with an obscure error. Stack them as a loader without workers
+        # does, which raises an error that names the sizes.
         return torch.stack(list(batch))
 
     return collate_tensor_fn
 
 
 def _enter_in_map() -> Undo:
-    """Others refer to the map, so it changes in place."""
+    """Replace the entry for Tensor in torch's map. It is changed in place, since other code refers to it."""
     functions = torch.utils.data._utils.collate.default_collate_fn_map
     stock = functions[Tensor]
     ours = functions[Tensor] = collate_tensors(stock)
@@ -55,7 +56,8 @@ def stack(samples: Sequence[Tensor]) -> Tensor:
     parts = [_entries(sample) for sample in samples]
     indices, values = _join(parts)
     if all(sample.layout is torch.sparse_csr for sample in samples):
-        coalesced = _columns_ascend(indices)  # torch does not check that, and scipy does not promise it
+        # Torch does not check that the columns of a CSR row are sorted, and SciPy does not promise it.
+        coalesced = _columns_ascend(indices)
     else:
         coalesced = all(sample.is_sparse and sample.is_coalesced() for sample in samples)
     size = len(samples), *samples[0].shape
@@ -74,7 +76,7 @@ def _form(sample: Tensor) -> str:
 
 
 def _join(parts: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
-    """The parts' entries along a new first dimension."""
+    """Join the parts' indices and values, adding a first index that is the number of the part."""
     indices = torch.cat([own for own, _ in parts], 1)
     counts = torch.tensor([own.shape[1] for own, _ in parts], device=indices.device)
     return torch.cat([torch.repeat_interleave(counts)[None], indices]), torch.cat([own for _, own in parts])
@@ -83,7 +85,8 @@ def _join(parts: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
 def _entries(sample: Tensor) -> tuple[Tensor, Tensor]:
     """The indices and values that the sample has as a COO tensor."""
     if sample.is_sparse:
-        if sample.requires_grad:  # only these keep the gradient's way back
+        if sample.requires_grad:
+            # Gradients flow through indices() and values(), but not through _indices() and _values().
             sample = sample.coalesce()
             return sample.indices(), sample.values()
         return sample._indices(), sample._values()

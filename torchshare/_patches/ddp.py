@@ -26,7 +26,9 @@ def refuse_sparse_parameters(stock: Method) -> Method:
                     "Train its values as a dense Parameter, make it a buffer, or add its name to the "
                     "module's _ddp_params_and_buffers_to_ignore."
                 )
-            if trained:  # torch looks for a parameter of the top module under this name here
+            if trained:
+                # Torch's method looks up a parameter of the top module with a leading dot, so both spellings
+                # are added.
                 self.parameters_to_ignore |= {name, name if "." in name else f".{name}"}
         return stock(self, *args, **kwargs)
 
@@ -90,7 +92,10 @@ def _broadcast(tensors: list[Tensor], module: Module, group: Any, bucket_size: i
 
 
 def _agree(tensors: list[Tensor], module: Module, group: Any, source: int) -> list[tuple[int, int]]:
-    """The source's number of entries and coalesced flag for each tensor. All else must be equal."""
+    """Returns each tensor's number of entries and coalesced flag on the source rank.
+
+    Raises if the ranks differ in a tensor's size, layout or dtype.
+    """
     rows = []
     for tensor in tensors:
         form = zlib.crc32(_form(tensor).encode())

@@ -6,7 +6,8 @@ from .._compat import probes
 from .installation import Action, Feature
 
 _FEATURE = "fork server"
-_chosen: list[str] | None = None  # What the program had chosen, while our modules are added to it.
+# The list of modules that the program had chosen before `preload` added to it. `uninstall()` restores it.
+_chosen: list[str] | None = None
 _applied: list[str] = []
 
 
@@ -20,8 +21,8 @@ def preload(modules: Sequence[str]) -> None:
     current = _current()
     if current != _applied:
         _chosen = current
-    # The default is __main__, and is left out: a script that asks for CUDA at its top level would start
-    # CUDA in the server.
+    # The default list is ["__main__"], and it is dropped: a script that uses CUDA at its top level would
+    # initialise CUDA in the server.
     _applied = list(dict.fromkeys([*([] if current == ["__main__"] else current), *modules]))
     forkserver.set_forkserver_preload(_applied)
 

@@ -1,4 +1,7 @@
-"""Children: a forked one must not wait for threads that it lacks, and a joined one frees its blocks."""
+"""Changes for child processes.
+
+A forked child must not wait for threads that it does not have, and joining a child frees its blocks.
+"""
 
 import threading
 
@@ -10,7 +13,7 @@ from .installation import Action, Feature, Patch
 
 
 def _reset_torch_locks() -> None:
-    """Another thread may have been sharing a storage when this process was forked."""
+    """Reset torch's locks for sharing storages, which another thread may have held during the fork."""
     torch.storage._share_memory_lock = threading.Lock()
     torch.storage._share_memory_map.clear()
 

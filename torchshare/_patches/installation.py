@@ -57,7 +57,8 @@ class Patch(NamedTuple):
         setattr(owner, name, new)
 
         def undo() -> None:
-            if vars(owner).get(name) is not new:  # Another library has replaced it since, and keeps it.
+            if vars(owner).get(name) is not new:
+                # Another library has replaced the attribute since, and its replacement stays.
                 return
             if old is _ABSENT:
                 delattr(owner, name)
@@ -80,7 +81,7 @@ class Action(NamedTuple):
 class Feature(NamedTuple):
     """Changes that only work together."""
 
-    name: str  # `doctor` shows it, and it is the key in `_compat/names.py`.
+    name: str  # `doctor` shows this name, and it is the feature's key in `_compat/names.py`.
     changes: Sequence[Patch | Action]
     requires: Sequence[str] = ()  # The names of features that come earlier in the table.
     when: str = "torch"  # The feature is applied once this module is imported, by anyone.
@@ -135,7 +136,10 @@ def _unwind(undo: list[Undo]) -> None:
 
 
 def _can_stand_in(new: Any, stock: Any) -> bool:
-    """Whether the parameters that `new` names mean the same to `stock`, and `new` takes all the others."""
+    """Whether `new` can replace `stock`.
+
+    The parameters that `new` names must match those of `stock`, and `new` must accept all the others too.
+    """
     stock = inspect.unwrap(stock)
     if not inspect.isfunction(stock):  # A function written in C does not tell its parameters.
         return callable(stock)

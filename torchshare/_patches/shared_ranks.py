@@ -1,8 +1,8 @@
 """Warns when two ranks of DistributedDataParallel train the same shared memory.
 
-Each rank applies the averaged gradient, so a weight that they share gets every step once for each rank.
-The ranks compare notes through the store of the process group. A collective would hang if only some of
-them had imported torchshare.
+Each rank applies the averaged gradient, so a weight that they share gets every step once for each rank. The
+ranks exchange the locations of their parameters through the process group's store, because a collective would
+hang if only some of them had imported torchshare.
 """
 
 import warnings
@@ -36,9 +36,11 @@ def compare_ranks(stock: Callable[..., None]) -> Callable[..., None]:
         try:
             if isinstance(module, Module) and dist.is_available() and dist.is_initialized():
                 names = _announce(module)
-        except (OSError, RuntimeError) as error:  # Torch's own error says more, if there is one.
+        except (OSError, RuntimeError) as error:
+            # The check is skipped. If something is really wrong, torch's constructor raises a better error.
             interrupts.reraise(error)
-        stock(self, module, *args, **kwargs)  # Its collectives return only once every rank has announced.
+        # The constructor runs collectives, so every rank has announced its parameters by the time it returns.
+        stock(self, module, *args, **kwargs)
         if names and not _warned:
             _warn_of_others(self, names)
 
@@ -46,7 +48,7 @@ def compare_ranks(stock: Callable[..., None]) -> Callable[..., None]:
 
 
 def _announce(module: Module) -> dict[str, str]:
-    """Tells the other ranks where the shared parameters lie. Returns their names by those positions."""
+    """Tells the other ranks where the shared parameters lie. Returns a dict from position to name."""
     shared = {name: p for name, p in module.named_parameters() if _is_trained_and_shared(p)}
     if not shared:
         return {}

@@ -1,4 +1,7 @@
-"""UntypedStorage. Torch takes heap memory for private memory, and would copy it out again to share it."""
+"""Patches for UntypedStorage.
+
+Without them, torch mistakes heap memory for private memory, and copies it out of the heap to share it.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -31,14 +34,14 @@ def share_memory(stock: Method) -> Method:
 
 
 def keep_block(stock: Method) -> Method:
-    """`share_memory_` while torchshare is uninstalled."""
+    """The patch of `share_memory_` that stays after uninstall(). It leaves a storage in the heap alone."""
     return lambda self, *args, **kwargs: (
         self if storages.block_of(self) is not None else stock(self, *args, **kwargs)
     )
 
 
 def new_shared(stock: Any) -> Any:
-    """`default_collate` and PyG build their batches in what this returns."""
+    """Makes `_new_shared` allocate in the heap. `default_collate` and PyG build their batches with it."""
 
     def _new_shared(cls: type, size: int, *, device: Any = "cpu", **kwargs: Any) -> UntypedStorage:
         ours = torch.device(device).type == "cpu" and not kwargs and not reducers.storages_go_elsewhere()
@@ -49,14 +52,17 @@ def new_shared(stock: Any) -> Any:
 
 
 def new(stock: Method) -> Method:
-    """Torch asks the storage's allocator for the new one, and crashes if it has none."""
+    """Torch's `new` uses the storage's allocator, and would crash on a heap storage, which has none."""
     return lambda self: (
         UntypedStorage(0, device="cpu") if storages.block_of(self) is not None else stock(self)
     )
 
 
 def resize(stock: Method) -> Method:
-    """Programs free a tensor's memory by resizing its storage to 0. A block has no other size but its own."""
+    """Lets a storage in the heap be resized to 0, which is how programs free a tensor's memory.
+
+    A block cannot be resized to any other length.
+    """
 
     def resize_(self: UntypedStorage, size: int) -> UntypedStorage:
         if size == 0 and storages.block_of(self) is not None:
@@ -68,7 +74,10 @@ def resize(stock: Method) -> Method:
 
 
 def leave_heap(stock: Method) -> Method:
-    """For the private methods that copy a storage into torch's shared memory."""
+    """Guards the private methods that copy a storage into torch's own shared memory.
+
+    They raise if another process or an unread message has the storage's block.
+    """
 
     def guarded(self: UntypedStorage, *args: Any, **kwargs: Any) -> Any:
         block = storages.block_of(self)
@@ -83,7 +92,8 @@ def leave_heap(stock: Method) -> Method:
     return guarded
 
 
-# While a block lives, this stays even after uninstall(), since torch would end its sharing in silence.
+# This feature stays after uninstall() if this process holds a block. Without it, torch would silently copy
+# such a storage out of the heap, and end its sharing.
 HEAP = Feature(
     "heap",
     [

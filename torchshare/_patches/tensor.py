@@ -1,4 +1,7 @@
-"""Tensor and Module: sharing sparse and wrapped data, keeping it shared, and hooks registered twice."""
+"""Patches for Tensor and Module.
+
+They share sparse and wrapper tensors, keep them shared, and warn of a hook that is registered twice.
+"""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -22,7 +25,8 @@ Method = Callable[..., Any]
 
 def _parts(tensor: Tensor) -> Sequence[Tensor]:
     """The tensors that hold this one's data, if it has no storage of its own."""
-    # With an override, torch's method runs that first, and comes back here without it.
+    # If the tensor overrides `__torch_function__`, torch's method calls that override first. The override
+    # then calls the patched method again with overrides disabled, and that call finds the parts.
     if has_torch_function_unary(tensor):
         return ()
     if wrapper.is_wrapper(tensor):
@@ -36,7 +40,8 @@ def share_memory(stock: Method) -> Method:
         if not parts:
             plain = type(self) in (Tensor, Parameter) and self.is_cpu and self.layout is torch.strided
             if plain and not reducers.storages_go_elsewhere():
-                # Given the tensor, this can tell that no array points into the old buffer, and frees that.
+                # Passing the tensor lets `move_in` see whether an array points into the old memory. If none
+                # does, the old memory is freed at once.
                 storages.move_in(self.untyped_storage(), self)
             return stock(self, *args, **kwargs)
         for part in parts:
@@ -88,7 +93,10 @@ def register_hook(table: str) -> Callable[[Method], Method]:
 
 
 def _resize_by_method() -> Undo:
-    """Compiled code frees a storage with this operator, whose own kernel refuses one in the heap."""
+    """Make the operator `resize_storage_bytes_` call the patched `UntypedStorage.resize_`.
+
+    Compiled code frees a storage with this operator, and torch's kernel for it refuses a storage in the heap.
+    """
 
     def resize_storage_bytes_(tensor: Tensor, size: int) -> None:
         tensor.untyped_storage().resize_(size)
@@ -98,7 +106,7 @@ def _resize_by_method() -> Undo:
     return library._destroy
 
 
-# While a block lives, this stays even after uninstall().
+# This feature stays after uninstall() if this process holds a block.
 RESIZING = Feature(
     "resizing in compiled code",
     [Action("registering a CPU kernel for inductor::resize_storage_bytes_", _resize_by_method)],
@@ -109,7 +117,7 @@ FEATURES = [
     RESIZING,
     Feature(
         sparse_step.FEATURE,
-        # They outlast uninstall() for as long as any tensor is in the heap.
+        # The hooks stay after uninstall() if this process holds a block.
         [Action("hooks on all optimizers' steps, once a sparse Parameter is shared", sparse_step.allow)],
     ),
     Feature(

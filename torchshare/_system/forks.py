@@ -1,4 +1,4 @@
-"""What a forked child must not inherit as it is."""
+"""Helpers that reset locks and other state in a forked child."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ def in_child(callback: Callable[[], object]) -> None:
 
 
 def lock() -> threading.RLock:
-    """A re-entrant lock for a module, which a forked child finds free whichever thread held it."""
+    """Returns a re-entrant lock that is free in a forked child, whichever thread held it at the fork."""
     result = threading.RLock()
     in_child(getattr(result, "_at_fork_reinit", object))
     return result

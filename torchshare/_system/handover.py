@@ -84,7 +84,7 @@ def _serve(listener: socket.socket, provide: Provider) -> None:
         except OSError:  # out of descriptors: the request waits in the backlog
             time.sleep(0.05)
             continue
-        # The asking side reports a failure: it sees the connection end without an answer.
+        # Errors are ignored: the asking process sees the connection end with no answer, and reports that.
         with peer, contextlib.suppress(Exception):
             if _same_user(peer):
                 peer.settimeout(_TIMEOUT_S)

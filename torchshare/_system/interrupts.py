@@ -1,7 +1,7 @@
 """Tells an exception that a signal handler has raised from a failure of the code that it interrupted.
 
-A handler may raise any class, such as TimeoutError, at any point. Code that catches an exception and goes
-on must let such a one through, since the program is waiting for it.
+A handler may raise any class, such as TimeoutError, at any point. Code that catches an exception and goes on
+must let a handler's exception through, since the program is waiting for it.
 """
 
 import functools
@@ -17,7 +17,9 @@ def reraise(error: BaseException) -> None:
         try:
             raise error
         finally:
-            del error  # Its traceback holds this frame, and the cycle would keep the message's tensors.
+            # The traceback refers to this frame, so `error` would form a cycle that keeps the message's
+            # tensors alive.
+            del error
 
 
 def comes_from_handler(error: BaseException) -> bool:
@@ -27,7 +29,8 @@ def comes_from_handler(error: BaseException) -> bool:
     entry = error.__traceback__
     while entry is not None and entry.tb_next is not None:
         frame = entry.tb_next.tb_frame
-        # A handler may have replaced itself, so the arguments that it was given count too.
+        # A handler may have replaced itself, and is then missing from `handlers`. It can still be recognised
+        # by its arguments.
         if frame.f_code in handlers or _was_given(frame, entry.tb_frame):
             return True
         entry = entry.tb_next
@@ -41,8 +44,12 @@ def _code_of(handler: Any) -> CodeType | None:
 
 
 def _was_given(frame: FrameType, interrupted: FrameType) -> bool:
-    """Python calls a handler with the frame that it interrupts, which may end up in its `*args`."""
-    # Reading the variables of a frame that is handling the error would make a cycle through its traceback.
+    """Whether `frame` was called with `interrupted` as an argument, perhaps within its `*args`.
+
+    Python passes a signal handler the frame that it has interrupted.
+    """
+    # Skip torchshare's own frames. One of them may be handling the error, and reading its variables would
+    # make a reference cycle through the traceback.
     if frame.f_globals.get("__name__", "").startswith("torchshare."):
         return False
     for value in frame.f_locals.values():

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 
 class FilePosition(NamedTuple):
-    """It is equal for two addresses on one host, in any two processes, that map the same byte."""
+    """A byte of a mapped file. Addresses that map the same byte have equal positions, in any process."""
 
     device: bytes
     inode: int

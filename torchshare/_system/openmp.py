@@ -5,8 +5,9 @@ forking thread's record of its pool, but none of the threads, and hangs in its f
 So the pool is ended before each fork, and parent and child each start a new one when they need it.
 Other threads' pools are not touched, and inside a parallel region nothing happens.
 
-Ending a pool also waits for its threads. So if this process was itself forked with libgomp loaded, and
-before torchshare was imported, its main thread may hold such a record and is left alone.
+Ending a pool also waits for its threads, and would hang on an inherited record. This process may have one if
+it was itself forked with libgomp loaded, before torchshare was imported. In that case, the pool of its main
+thread is never ended.
 """
 
 import ctypes
@@ -26,14 +27,15 @@ _PAUSE_SOFT = 1
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC, among the flags in /proc/PID/stat
 _FLAGS, _START_OF_STACK = 9, 28  # The numbers of these fields in /proc/PID/stat.
 
-_pause_all: Any = None  # It is set while forks are watched.
+_pause_all: Any = None  # libgomp's `omp_pause_resource_all` while forks are watched, or else None.
 _spared_thread = 0  # The ident of a thread that may have inherited the record of a pool.
 _paused: set[int] = set()  # The idents of the threads that have ended their pool and are forking now.
-_seen_process = 0  # The id of this process, unless it was forked without Python's hooks.
+# This equals os.getpid(), unless this process came from a fork at which `_before_fork` did not end the pool.
+_seen_process = 0
 
 
 def pause_at_forks() -> Callable[[], None]:
-    """From now on, end the forking thread's pool before each fork. Returns what stops that."""
+    """End the forking thread's pool before each later fork. Returns a function that stops this."""
     function = getattr(_torch_library(), "omp_pause_resource_all", None) if _uses_libgomp() else None
     doubtful = function is not None and _may_have_inherited(function)
     _watch_forks(function, (threading.main_thread().ident or 0) if doubtful else 0)
@@ -46,13 +48,15 @@ def survives_fork() -> bool:
 
 
 def _pauses() -> bool:
-    # Without the extension, nothing has ended the pool before a fork from C.
+    # A fork from C skips Python's hooks, and only the extension ends the pool before it. So without the
+    # extension, a process that came from such a fork may hold an inherited record.
     forks_were_seen = native is not None or os.getpid() == _seen_process
     return _pause_all is not None and threading.get_ident() != _spared_thread and forks_were_seen
 
 
 def _before_fork() -> None:
-    # The extension would do this too, but with the GIL held, which an ending thread might need.
+    # The extension's own fork handler would end the pool too, but with the GIL held, and a thread that is
+    # ending might need the GIL. This call through ctypes releases it.
     if _pauses():
         _pause_all(_PAUSE_SOFT)
         _paused.add(threading.get_ident())
@@ -68,7 +72,7 @@ def _after_fork_in_child() -> None:
 def _watch_forks(function: Any, spared_thread: int) -> None:
     global _pause_all, _spared_thread, _seen_process
     _pause_all, _spared_thread, _seen_process = function, spared_thread, os.getpid()
-    if native is not None:  # A server such as uWSGI forks from C.
+    if native is not None:  # The extension covers forks from C, which a server such as uWSGI makes.
         ctypes.CDLL(native.__file__).torchshare_pause_at_forks(function, ctypes.c_ulong(spared_thread))
 
 
@@ -79,7 +83,9 @@ def _may_have_inherited(function: Any) -> bool:
         if not int(own[_FLAGS]) & _FORKED_WITHOUT_EXEC:
             return False
         parent = os.getppid()
-        if _status(parent)[_START_OF_STACK] != own[_START_OF_STACK]:  # The one that forked us has gone.
+        if _status(parent)[_START_OF_STACK] != own[_START_OF_STACK]:
+            # A fork keeps the start of the stack, so this parent is not the process that forked us. That
+            # process has ended, and its libraries cannot be checked.
             return True
         address = ctypes.cast(function, ctypes.c_void_p).value or 0
         mine, parents = Mappings().position_of(address), Mappings(parent).position_of(address)
