@@ -40,12 +40,12 @@ __all__ = [
     "trim",
     "uninstall",
 ]
-# The modules of the names that are loaded late. All others of those are for training.
+# The module of each public name that is imported on first use. A name that is not listed is in `_training`.
 _HOMES = {"Queue": "._channels.heap_queue", "freeze": "._data.freezing", "per_host": ".distributed"}
 
 
 def __getattr__(name: str) -> object:
-    # Loaded on first use, which keeps the import short.
+    # These names are imported on first use, which keeps `import torchshare` fast.
     if name in ("cuda", "distributed"):
         return _importlib.import_module(f".{name}", __name__)
     if name in __all__:

@@ -69,12 +69,15 @@ def update(changes: dict[str, Any]) -> None:
 
 
 def variables() -> dict[str, str]:
-    """The variables that are set now."""
+    """Returns the options' TORCHSHARE_* variables that are set in this process's environment."""
     return {variable: os.environ[variable] for variable in map(_variable, _PARSERS) if variable in os.environ}
 
 
 def adopt(values: dict[str, str]) -> None:
-    """Take over a parent's `variables()`: a fork server's environment may be older than they are."""
+    """Replace this process's options with a parent's `variables()`.
+
+    A forkserver child inherits the server's environment, which may predate the parent's latest changes.
+    """
     for variable in variables().keys() - values.keys():
         del os.environ[variable]
     os.environ.update(values)

@@ -54,7 +54,10 @@ _PARENT_CHECK_S = 0.5
 
 
 class _Pickler(cloudpickle.Pickler):
-    """Torchshare's reducers under cloudpickle's rules for code, since loky's workers never run the script."""
+    """Pickles data with torchshare's reducers, and functions and classes by cloudpickle's rules.
+
+    Loky's workers never run the script, so they cannot import what it defines.
+    """
 
     def __init__(self, file: Any, protocol: int) -> None:
         self.dispatch_table = table = table_for(protocol)
@@ -64,7 +67,8 @@ class _Pickler(cloudpickle.Pickler):
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, numpy.ndarray):
-            # Programs collect results in a numpy.memmap, which joblib's workers open again by its file.
+            # Programs collect results in a numpy.memmap, so the worker must map the same file, as it does
+            # with joblib's own backend.
             mapped = _memmapping_reducer._get_backing_memmap(obj)
             if isinstance(mapped, numpy.memmap) and mapped.filename is not None:
                 return _memmapping_reducer._reduce_memmap_backed(obj, mapped)
@@ -101,12 +105,14 @@ class _Invitation:
 
 def _start_worker(invitation: tuple[object, int, bytes]) -> None:
     start, parent, setup = invitation
-    if os.name == "posix":  # Elsewhere there is no heap, and getppid() does not tell that a parent has gone.
+    if os.name == "posix":
+        # Only on POSIX: elsewhere there is no heap, and getppid() does not show that the parent has ended.
         threading.Thread(target=_exit_after, args=(parent,), name="torchshare parent", daemon=True).start()
     setattr(multiprocessing.current_process(), family.START, start)
     family.join_parent()
     family.leave_seat()
-    # Loky replaces a worker whose memory has grown much, and would count the shared tensors that it has read.
+    # Loky replaces a worker whose memory has grown a lot. Its own measure would include the shared tensors
+    # that the worker has read, so it is given one that counts private memory only.
     process_executor._get_memory_usage = _private_memory
     initializer, initargs = pickle.loads(setup)
     if initializer is not None:
@@ -114,14 +120,17 @@ def _start_worker(invitation: tuple[object, int, bytes]) -> None:
 
 
 def _exit_after(parent: int) -> None:
-    """Loky's workers outlive a parent that was killed, and these would keep its whole heap in memory."""
+    """End this worker once its parent has ended.
+
+    Loky's workers outlive a parent that was killed, and would keep the parent's whole heap in memory.
+    """
     while os.getppid() == parent:
         time.sleep(_PARENT_CHECK_S)
     os._exit(1)
 
 
 def _private_memory(pid: int, force_gc: bool = False) -> int:
-    import psutil  # loky asks only where it is installed
+    import psutil  # Loky calls this function only if psutil is installed.
 
     if force_gc:
         gc.collect()
@@ -130,7 +139,7 @@ def _private_memory(pid: int, force_gc: bool = False) -> int:
 
 
 class _Settings(NamedTuple):
-    """A pool is used again by a call that has the same settings."""
+    """The settings of a pool. A later call with the same settings reuses the pool."""
 
     workers: int
     env: dict[str, str]
@@ -162,7 +171,9 @@ class _Pool:
     def submit(self, task: Callable[[], object]) -> Future[bytes]:
         try:
             return self._executor.submit(_run, self._route, _encode(self._route, task))
-        except Exception as error:  # joblib submits from loky's thread too, where an error would be lost
+        except Exception as error:
+            # Joblib also submits from loky's thread, where a raised error would be lost. So the future
+            # carries it.
             future = Future[bytes]()
             future.set_exception(error)
             return future
@@ -186,7 +197,7 @@ def _take_pool(settings: _Settings) -> _Pool:
 
 
 class Backend(AutoBatchingMixin, ParallelBackendBase):
-    """Has the default backend's batching, its limits on threads and its rules for nested calls.
+    """A joblib backend with the default one's batching, limits on threads and rules for nested calls.
 
     It does not inherit from LokyBackend, since joblib would then expect a folder of temporary files.
     """
@@ -215,7 +226,8 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):
         return n_jobs
 
     def submit(self, func: Callable[[], object], callback: Any = None) -> Future[bytes]:
-        # The calls within one parallel_config share this backend, and one that ends gives the pool back.
+        # All calls within one `parallel_config` share this backend, and each gives the pool back when it
+        # ends. So the pool may have to be taken again here.
         pool = self._pool = self._pool or _take_pool(self._settings)
         future = pool.submit(func)
         future.add_done_callback(lambda _: pool)  # keeps the pool's channel open until the result is loaded
@@ -234,6 +246,6 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):
         self.reset_batch_stats()
 
     def abort_everything(self, ensure_ready: bool = True) -> None:
-        pool, self._pool = self._pool, None  # the next task takes a new one
+        pool, self._pool = self._pool, None  # The next task starts another pool.
         if pool is not None:
             pool.kill()

@@ -1,4 +1,4 @@
-"""One pickling: where it goes, what it has pinned, and whether it is real."""
+"""One pickling: where it goes, which blocks it has pinned, and whether it is only a rehearsal."""
 
 from __future__ import annotations
 
@@ -19,18 +19,23 @@ if TYPE_CHECKING:
 
 
 class Route(NamedTuple):
-    """What a channel tells about itself."""
+    """What a sender knows about a channel."""
 
-    channel: bytes | None = None  # Its name in the heap, if its receiving end is known.
+    channel: bytes | None = None  # The channel's name in the heap, if its receiving end is known.
     remote: bool = False  # The peer is on another host.
-    # What a queue's own pipe carries: a key of `envelope.CARGOES`. None for a pipe that the program has.
+    # For a queue's own pipe, the kind of item that it carries, as a key of `envelope.CARGOES`. None for a
+    # pipe that the program uses directly.
     cargo: str | None = None
-    kept: list[object] | None = None  # Holds objects until a child has started.
+    # For a child's start-up data, the objects that must stay alive until the child has started.
+    kept: list[object] | None = None
     bare: bool = False  # There is no channel: the program has called ForkingPickler, and gets the bytes.
 
     @property
     def takes_copies(self) -> bool:
-        """Whether large data that is no tensor may go through a block, since nobody sees the pipe's bytes."""
+        """Whether large data other than tensors may be copied into a block, in place of going in the pipe.
+
+        That is safe only on a queue's own pipe, whose bytes the program never sees.
+        """
         return self.cargo is not None and self.channel is not None
 
 
@@ -38,18 +43,20 @@ BARE = Route(bare=True)
 
 
 class Message:
-    """Most messages hold no tensor, so each field is made when it is first needed."""
+    """The state of one pickling. Most messages hold no tensor, so each field is made on first use."""
 
-    dry = False  # A rehearsal, which must have no side effect.
+    dry = False  # True in a rehearsal: a trial pickling that must have no side effect.
     table: Any = None  # The pickler's dispatch table, or None if the pickler is not ours.
     whole: Message | None = None  # The message that this one is nested in.
     undo: list[Callable[[], object]] | None = None
-    copied = 0  # The bytes that travel in blocks, but that stock Python would write to the pipe.
-    modules: set[int] | None = None  # The ids of the modules so far.
+    copied = 0  # The number of bytes that travel in blocks, but that stock Python would write to the pipe.
+    modules: set[int] | None = None  # The ids of the Modules that have been pickled so far.
     hooks: Any = None  # See _reducers/callables/hooks.py.
     detached: frozenset[int] | set[int] = frozenset()  # The ids of non-leaf tensors that may go detached.
-    thread_values: dict[int, dict[str, Any]] | None = None  # Those of each threading.local, by its id.
-    rehearsal: Any = None  # A dry pickler, which remembers what it has found sendable.
+    # The sending thread's values for each `threading.local`, by the id of the local.
+    thread_values: dict[int, dict[str, Any]] | None = None
+    # The pickler that `rehearsal.failure_of` reuses, which remembers the objects that have passed.
+    rehearsal: Any = None
 
     def __init__(self, route: Route = BARE, pins: Pins | None = None, data: bytes = b"") -> None:
         self.route = route
@@ -86,13 +93,17 @@ class Message:
         return part
 
     def commit(self) -> None:
-        """Leave the tickets to a reader, before the bytes go where torchshare cannot follow them."""
+        """Hand the tickets to the channel. Call this before the bytes go where torchshare cannot follow."""
         self.undo = None
         if self.pins is not None:
             self.pins.commit()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A feeder thread that is older than the import pickles whatever `put` has given it."""
+        """Lets a Message be pickled itself, so that it loads as the object that it holds.
+
+        A queue's feeder thread that was started before the import runs the stock code, which pickles whatever
+        `put` has given it.
+        """
         self.commit()
         return pickle.loads, (self.data,)
 
@@ -100,12 +111,13 @@ class Message:
         """Release what the message has pinned, unless it was committed."""
         if self.pins is None or self.pins.cancel():
             while self.undo:
-                with contextlib.suppress(TorchShareError):  # The reason for the failure matters more.
+                with contextlib.suppress(TorchShareError):
+                    # An error in undoing must not hide the error that caused the cancellation.
                     self.undo.pop()()
 
 
 def make_reachable(pins: Pins) -> None:
-    """Let a receiver outside the family find the tickets' heaps, for a process that /proc does not show."""
+    """Let a receiver outside the family reach the tickets' heaps, if /proc hides this process's files."""
     for heap in {hold.heap for hold in pins.holds()}:
         family.make_reachable(heap)
 
@@ -129,13 +141,14 @@ def during(message: Message) -> Iterator[Message]:
         thread.message = message
         yield message
     finally:
-        # After an interrupt this may run late, when the generator is collected.
+        # After an interrupt, this may run only when the generator is collected. By then the thread may be
+        # working on another message, which must stay in place.
         if thread.message is message:
             thread.message = outer
 
 
 def leave_out(what: str, cause: object, remedy: str) -> None:
-    """Tell the user that a message goes on without something, or in strict mode refuse that."""
+    """Warn that the message goes on without `what`. In strict mode, raise an error instead."""
     reason = f"{type(cause).__name__}: {cause}" if isinstance(cause, BaseException) else str(cause)
     if options.strict:
         raise TorchShareError(f"{what} cannot cross, and strict mode is on ({reason}). {remedy}")

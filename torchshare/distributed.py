@@ -43,7 +43,7 @@ def per_host(build: Callable[[], _T], *, name: str | None = None) -> _T:
     try:
         return _share_in_group(build, sent)
     except BaseException:
-        for parcel in sent:  # its receiver may have died before it opened it
+        for parcel in sent:  # A receiver may have died before it opened its parcel.
             parcel.discard()
         raise
 
@@ -57,7 +57,7 @@ def _share_in_group(build: Callable[[], _T], sent: list[Parcel]) -> _T:
         result = _build_and_send(build, neighbours[1:], sent) if rank == first else _receive(first)
     except (Exception, SystemExit) as error:
         cause, failure = error, f"rank {rank} raised {error!r} in per_host()\n\n{traceback.format_exc()}"
-    # This also keeps each sender alive until its neighbours hold the memory.
+    # Gathering the failures also keeps each sender alive until the other ranks of its host hold the memory.
     if failures := [text for text in _gather(failure) if text]:
         raise WorkerError(failure or failures[0]) from cause
     return result
@@ -79,7 +79,7 @@ def _torchrun_node() -> int | None:
 
 
 def _host() -> object:
-    """Under torchrun, the node. Otherwise, whatever processes must have in common to share memory."""
+    """Returns a value that is equal for ranks that can share memory. Under torchrun, that is the node."""
     if (node := _torchrun_node()) is not None:
         return node
     try:
@@ -94,7 +94,9 @@ def _build_and_send(build: Callable[[], _T], receivers: list[int], sent: list[Pa
     try:
         result = build()
         if not receivers:
-            pack(ByValue(result)).open()  # sending is what moves the tensors
+            # No other rank is on this host. Send the result to ourselves, since sending is what moves its
+            # tensors to shared memory.
+            pack(ByValue(result)).open()
         while waiting:
             sent.append(pack(ByValue(result)))
             dist.send_object_list([sent[-1]], waiting.pop())

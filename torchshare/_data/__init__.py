@@ -1,1 +1,1 @@
-"""Data that is no tensor: `freeze`, and sharing a value by name between programs."""
+"""Data other than tensors: `freeze`, and sharing a value by name between programs."""

@@ -12,14 +12,17 @@ if TYPE_CHECKING:
 
 
 def encode_for(route: Route, obj: object) -> bytes:
-    """The message for `obj`. If it is never loaded, its tensors are freed when the route's channel closes."""
+    """Pickle `obj` for `route`. If the bytes are never loaded, their tensors are freed with the channel."""
     message = sending.encode(obj, route)
     message.commit()
     return message.data
 
 
 def encode_and_hold(obj: object) -> tuple[bytes, list[Hold]]:
-    """Returns the message for `obj` and holds on its blocks. It can be loaded only while they are held."""
+    """Returns the pickle of `obj`, and a hold on each block that it refers to.
+
+    The pickle pins nothing itself, so it can be loaded only while those blocks are held.
+    """
     message = sending.encode(obj, BARE)
     holds = message.pins.holds() if message.pins else []
     if message.pins:

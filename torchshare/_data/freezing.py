@@ -1,4 +1,4 @@
-"""freeze(): choosing the frozen form of a value, and the remedy for a value that has none."""
+"""`freeze()`: chooses the frozen form of a value, or advises what to do if it cannot be frozen."""
 
 import traceback
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -30,8 +30,8 @@ def freeze(data: Any) -> Any:
     """Return a read-only form of `data` that is one copy for all processes, and is sent without copying.
 
     A NumPy array gives a read-only array. A list, a tuple or an iterator gives a `Sequence`, and a mapping
-    gives a `Mapping` in the same order. Each access to those decodes a private copy of one item. An iterator
-    is consumed as it goes, and never held whole.
+    gives a `Mapping` in the same order. Each access to the `Sequence` or `Mapping` decodes a private copy of
+    one item. An iterator is consumed one item at a time, without first being made into a list.
 
     Raises:
         TypeError: If `data`, or a key of it, is of a kind that cannot be frozen.
@@ -70,7 +70,8 @@ def _freeze_array(array: numpy.ndarray) -> numpy.ndarray:
     try:
         strides = _fill(memory, numpy.asarray(array))
     except BaseException as error:
-        # A notebook keeps the traceback of a Ctrl-C, and its frames would keep the memory.
+        # A notebook keeps the traceback of a Ctrl-C, and the frames in that traceback would keep the shared
+        # memory allocated.
         del memory
         traceback.clear_frames(error.__traceback__)
         raise

@@ -1,7 +1,8 @@
 """A hash of a key that is the same in every process, and equal for keys that Python calls equal.
 
 Python's own hash of a number has both properties. Its hash of a string depends on PYTHONHASHSEED, and its
-hash of None or of a class depends on an address. Those get another hash here, also inside tuples.
+hash of None or of a class depends on an address. Such keys get a different hash here, and so do tuples that
+contain them.
 """
 
 import dataclasses
@@ -23,7 +24,7 @@ _NONE = 0x4E6F6E65
 
 
 class NoStableHash(Exception):
-    """The key's class decides equality in a way that is not known here. The argument is that class."""
+    """The key's class defines equality in a way that this module does not know. `args[0]` is the class."""
 
 
 class NeverEqual(Exception):
@@ -55,17 +56,19 @@ def _compares_natively(cls: type) -> bool:
 
 
 def _hashes_by_value(cls: type) -> bool:
-    """False for a kind of number with a `__hash__` of its own, which may mix in a string or a class."""
+    """False for a number class with its own `__hash__`, which may depend on a string's or a class's hash."""
     return not isinstance(cls.__hash__, types.FunctionType) or cls.__hash__ is fractions.Fraction.__hash__
 
 
 def _stand_in(key: Any) -> object:
-    """A simpler key, which is equal for any two keys that are equal."""
+    """Returns a simpler key to hash in place of `key`. Equal keys have equal stand-ins."""
     if isinstance(key, numpy.datetime64):
         return key.astype("datetime64[us]").item()
     if isinstance(key, datetime.datetime):
         if key.utcoffset() is not None:
-            return hash(key)  # Python hashes its distance from a fixed time, which is a number
+            # Python hashes an aware datetime by its distance from a fixed time, which is the same in every
+            # process.
+            return hash(key)
         return key.toordinal(), key.hour, key.minute, key.second, key.microsecond
     if isinstance(key, datetime.date):
         return key.toordinal(), 0, 0, 0, 0
@@ -88,6 +91,9 @@ def _has_generated_equality(cls: type) -> bool:
 
 
 def _compared_fields(cls: type) -> list[dataclasses.Field[Any]]:
-    """A subclass with `eq=False` may add fields, which the `__eq__` that it inherits ignores."""
+    """Returns the fields that `__eq__` compares, which are those of the class that defines `__eq__`.
+
+    A subclass with `eq=False` may add fields, but the `__eq__` that it inherits ignores them.
+    """
     owner = next(base for base in cls.__mro__ if "__eq__" in vars(base))
     return [field for field in dataclasses.fields(owner) if field.compare]

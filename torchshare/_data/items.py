@@ -1,4 +1,4 @@
-"""How one item of frozen data becomes bytes, and how those become a private copy of it again."""
+"""How one item of frozen data is turned into bytes, and how the bytes are loaded as a private copy."""
 
 import copyreg
 import ctypes
@@ -34,7 +34,9 @@ class Encoder(pickle.Pickler):
 
     def encode(self, item: object) -> None:
         self.dump(item)
-        self.memo = {}  # clear_memo() would keep the size of the largest item's table, and wipe all of it
+        # The memo is replaced, not cleared. clear_memo() would keep its table at the size that the largest
+        # item needed, and wipe that whole table after every item.
+        self.memo = {}
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, type | types.FunctionType) and obj.__module__ in _SCRIPT:
@@ -47,14 +49,16 @@ class Encoder(pickle.Pickler):
     def _reduce_definition(self, obj: Any) -> Any:
         if has_name(obj):
             self.definitions[obj.__module__, obj.__qualname__] = obj
-        elif "<" not in obj.__qualname__:  # It has arrived by value, as in a joblib task. It is no lambda.
+        elif "<" not in obj.__qualname__:
+            # Pickle cannot find it by name, yet it is not a lambda or a local definition. So it has arrived
+            # in this process by value, as in a joblib task.
             self.definitions[_NO_MODULE, str(id(obj))] = obj
             return find_definition, (_NO_MODULE, str(id(obj)))
         return NotImplemented
 
 
 def find_definition(module: str, name: str) -> Any:
-    """An item's pickle calls this by name, and `_Unpickler` answers from its definitions instead."""
+    """A placeholder that an item's pickle names. `_Unpickler` replaces it by a look-up in `definitions`."""
     raise pickle.UnpicklingError("This item can be loaded only by the frozen data that it belongs to.")
 
 
@@ -83,7 +87,10 @@ class _Unpickler(pickle.Unpickler):
 
 
 def _reduce_tensor(tensor: Tensor) -> Any:
-    """Torch's own pickle is slow to load, and holds the whole storage even for one row of it."""
+    """Reduce a dense CPU tensor to the bytes of its own elements. Other kinds are left to pickle.
+
+    Torch's own pickle is slow to load, and holds the whole storage even if the tensor is one row of it.
+    """
     tensors.refuse_non_leaf(tensor)
     cls = type(tensor)
     if tensors.reduces_itself(cls) or cls.__torch_dispatch__ is not Tensor.__torch_dispatch__:

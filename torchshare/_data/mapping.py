@@ -39,7 +39,8 @@ class FrozenMapping(Mapping[Any, Any]):
         except NeverEqual:
             return None
         except NoStableHash:
-            if own_hash in (object.__hash__(key), id(key)):  # It hashes by its address, as a tensor does.
+            if own_hash in (object.__hash__(key), id(key)):
+                # The key is hashed by its address, as a tensor is, so it cannot equal any stored key.
                 return None
             # The object may still equal a key, as a UserString does, so it is compared with each of them.
             matches = (at for at, other in enumerate(self._keys) if hash(other) == own_hash and other == key)
@@ -86,11 +87,11 @@ class FrozenMapping(Mapping[Any, Any]):
         return self
 
     def __reduce__(self) -> Reduced:
-        """A file gets a plain dict, so that it loads without torchshare."""
+        """Ordinary pickling, as for a file, gives a plain dict, which loads without torchshare."""
         return dict, (), None, None, iter(self.items())
 
 
-# These two read the sequences in order, where the standard views would look each key up.
+# These two views read the sequences in order. The standard views would look up each key.
 class _Values(ValuesView[Any]):
     _mapping: FrozenMapping
 

@@ -17,7 +17,8 @@ from ..errors import TorchShareError
 from . import parcels, rendezvous, snapshot
 from .snapshot import Snapshot
 
-# A snapshot fails to arrive if its sender dies just then, so a newcomer asks this often before it raises.
+# How many times a newcomer asks for the snapshot before it raises. An attempt can fail because the process
+# that answers dies just then.
 _ATTEMPTS = 5
 
 _values: dict[str, Any] = {}

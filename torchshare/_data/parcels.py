@@ -12,13 +12,14 @@ _authkey_lock = forks.lock()
 
 
 class Parcel(NamedTuple):
-    """A message that pins its tensors until the receiver or `discard` opens it. It opens only once."""
+    """A message that pins its tensors until the receiver, or `discard`, opens it. It can be opened once."""
 
     message: bytes
     authkey: bytes  # torch's own transport hands descriptors only to processes that know it
 
     def open(self) -> Any:
-        if b"multiprocessing.resource_sharer" not in self.message:  # Only those descriptors need the key.
+        if b"multiprocessing.resource_sharer" not in self.message:
+            # The key is needed only to fetch descriptors from the resource sharer, and this message has none.
             return pickle.loads(self.message)
         process = multiprocessing.current_process()
         with _authkey_lock:

@@ -14,7 +14,10 @@ _WIDTH = 20
 def shown(
     items: Iterable[Any], total: int, unit: str = "items"
 ) -> contextlib.AbstractContextManager[Iterable[Any]]:
-    """Gives `items` to iterate over. A `total` of 0 means that their number is unknown."""
+    """Returns a context manager that yields `items`, with a bar if stderr is a terminal.
+
+    A `total` of 0 means that the number of items is unknown.
+    """
     with contextlib.suppress(AttributeError, ValueError):  # there is no stream, or it is closed
         if sys.stderr.isatty():
             return contextlib.closing(_counted(items, total, unit))
@@ -40,5 +43,5 @@ def _draw(done: int, total: int, unit: str, end: str) -> None:
     line = f"{done:,}"
     if done <= total:
         line = f"{done / total:4.0%} |{'#' * (done * _WIDTH // total):<{_WIDTH}}| {line}/{total:,}"
-    with contextlib.suppress(OSError, ValueError):  # a terminal that has gone must not end the work
+    with contextlib.suppress(OSError, ValueError):  # A closed terminal must not make `freeze` fail.
         print(f"\rfreeze: {line} {unit}\x1b[K", end=end, file=sys.stderr, flush=True)

@@ -1,8 +1,9 @@
 """The Unix sockets over which programs that give the same name find each other.
 
-A name is an abstract address, which is no file and ends with the last descriptor of its socket. Whoever
-binds it is the builder. All others connect, and wait in its backlog. Each answer carries the listening socket
-itself, so every process that has got the value accepts on the same socket, and the name outlives the builder.
+A name is an abstract address, which has no file and is released when the last descriptor of its socket is
+closed. The process that binds the address builds the value. All others connect, and wait in the socket's
+backlog. Each answer carries the listening socket itself, so every process that has got the value accepts on
+the same socket, and the name outlives the builder.
 
 An abstract address has no permissions. It contains the user's id, so that users do not meet by chance, and
 each side checks the user of the other before it reads or writes a byte.
@@ -24,7 +25,8 @@ from ..errors import TorchShareError
 
 _CREDENTIALS = struct.Struct("iII")
 _LENGTH = struct.Struct("Q")
-_PATIENCE_S = 10  # for a bound socket to start listening, and for a newcomer to take its answer
+# How long to wait for a bound socket to start listening, and for a newcomer to take its answer.
+_PATIENCE_S = 10
 _PAUSE_S = 0.01
 
 # The sockets that a thread is still working with. A forked child does not have that thread, so it closes
@@ -73,7 +75,8 @@ def meet(name: str) -> tuple[socket.socket, bool]:
         sock = _opened(lambda: socket.socket(socket.AF_UNIX, socket.SOCK_STREAM))
         try:
             return sock, _bind_or_connect(sock, name)
-        except (ConnectionError, BlockingIOError):  # its owner has just ended, or does not listen yet
+        except (ConnectionError, BlockingIOError):
+            # The name's owner has just ended, or is not listening yet.
             close(sock)
         except BaseException:
             close(sock)
@@ -151,12 +154,15 @@ class Server:
     def __init__(self, listener: socket.socket, answer: Callable[[Callable[[bytes], bool]], None]) -> None:
         self._listener, self._answer = listener, answer
         self._user, self._inode = os.geteuid(), os.fstat(listener.fileno()).st_ino
-        listener.setblocking(False)  # all of its processes wake for a newcomer, and one of them gets it
+        # Every process that has the listener wakes up for a newcomer, but only one gets the connection. The
+        # others must not block in accept().
+        listener.setblocking(False)
         with _lock:
             self.start()
             _unfinished.remove(listener)
             _served.append(self)
-        # Accept those who have waited for the build now, so that an exit cannot leave them unanswered.
+        # Newcomers may have been waiting during the build. Accept them at once, so that they get their answer
+        # even if this process exits right away.
         self._accept_all()
 
     def start(self) -> None:
@@ -170,7 +176,10 @@ class Server:
             self._accept_all()
 
     def _is_open(self) -> bool:
-        """A program that turns itself into a daemon closes all descriptors, and their numbers are reused."""
+        """Whether the listener's descriptor still refers to the listening socket.
+
+        A program that turns itself into a daemon closes all descriptors, and their numbers are then reused.
+        """
         try:
             return os.fstat(self._listener.fileno()).st_ino == self._inode
         except OSError:
@@ -189,7 +198,7 @@ class Server:
                 close(peer)
                 continue
             try:
-                # This thread is no daemon, so that an exit waits for the answer that is under way.
+                # The thread is not a daemon, so that the process finishes this answer before it exits.
                 threading.Thread(
                     target=self._serve, args=(peer,), name="torchshare name", daemon=False
                 ).start()
@@ -215,7 +224,7 @@ class Server:
 
 def confirm(peer: socket.socket) -> None:
     """Tell the other side that its answer was loaded."""
-    with contextlib.suppress(OSError):  # it has gone, and needs to know no more
+    with contextlib.suppress(OSError):  # If the other side has gone, it needs no confirmation.
         peer.send(b"+", socket.MSG_NOSIGNAL)
 
 

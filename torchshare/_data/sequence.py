@@ -26,8 +26,9 @@ from . import items, progress
 
 _OFFSET_BYTES = 8
 _SMALLEST_CHUNK = 256 << 10
-# Each chunk has this fraction of the size of all earlier chunks together. Its items are first gathered in
-# private memory, so a small fraction keeps the peak low, while the growth keeps the chunks few.
+# A chunk's size is this fraction of the size of all earlier chunks together. A chunk's items are first
+# gathered in private memory, so a small fraction keeps the peak memory low. Letting the chunks grow keeps
+# their number small.
 _GROWTH = 1 / 8
 
 
@@ -63,7 +64,8 @@ class FrozenSequence(Sequence[Any]):
         return self._decode(pickles[offsets[position] : offsets[position + 1]])
 
     def __iter__(self) -> Iterator[Any]:
-        # Unlike map(), a generator does not take a StopIteration from an item's own code for the end.
+        # This is a generator, not map(). If loading an item raised StopIteration, map() would silently end
+        # the iteration.
         return (self[index] for index in range(len(self)))
 
     def __eq__(self, other: object) -> bool:
@@ -81,7 +83,7 @@ class FrozenSequence(Sequence[Any]):
         return self
 
     def __reduce__(self) -> Reduced:
-        """A file gets a plain list, so that it loads without torchshare."""
+        """Ordinary pickling, as for a file, gives a plain list, which loads without torchshare."""
         return list, (), None, iter(self)
 
 
@@ -113,7 +115,8 @@ class Writer:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._chunks = []  # the traceback of a failure refers to this writer, and may be kept for long
+        # Drop the chunks: the traceback of a failure refers to this writer, and may be kept for a long time.
+        self._chunks = []
 
     def append(self, item: object, place: object) -> None:
         try:

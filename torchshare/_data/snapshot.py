@@ -20,11 +20,12 @@ _loading: contextvars.ContextVar[list[UntypedStorage]] = contextvars.ContextVar(
 
 
 class Snapshot(NamedTuple):
-    """Both parts are in shared memory, so a snapshot costs a process nothing of its own."""
+    """A pickled value and its storages. Both are in shared memory, so they take no private memory."""
 
     message: Memory
-    # Every storage that the message refers to. A ticket loads any number of times in a process that holds its
-    # block. Torch's handles load only once, so the message refers to other storages by their index here.
+    # Every storage that the message refers to. The message can be loaded many times. A ticket allows that in
+    # any process that holds its block, so blocks are named by tickets, and are listed here to be held.
+    # Torch's handles load only once, so the message refers to any other storage by its index in this list.
     storages: list[UntypedStorage]
 
     def load(self) -> Any:

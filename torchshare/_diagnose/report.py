@@ -1,4 +1,4 @@
-"""`check()`, and the path that the error of a failed send carries."""
+"""`check()`, and `add_path()`, which makes the error of a failed send say where in the object it arose."""
 
 from typing import NamedTuple
 
@@ -25,7 +25,7 @@ class Problem(NamedTuple):
 
 
 class Report:
-    """What `check` found. `ok` is true if everything would arrive; `str(report)` tells the rest."""
+    """What `check` found. `ok` is true if everything would arrive, and `str(report)` lists the problems."""
 
     def __init__(self, problems: list[Problem]) -> None:
         self._problems = problems
@@ -46,7 +46,8 @@ def check(obj: object) -> Report:
     message = Message().part(dry=True)
     problems = [_problem(*finding) for finding in Walk(message, optional=True).findings(obj)]
     if not any(not problem.dropped for problem in problems):
-        error = rehearsal.failure_of(obj, message)  # Some faults show only in the whole, such as its depth.
+        # Some faults, such as too deep a nesting, show only when the whole object is pickled.
+        error = rehearsal.failure_of(obj, message)
         if error is not None:
             problems.append(_problem(Location(obj, None, "message", False), error))
     return Report(problems)
@@ -73,7 +74,8 @@ def add_path(error: Exception, obj: object, message: Message, root: str = "messa
     addition = f"{_AT}{location.path()}. {_remedy(location, error)}".rstrip()
     if error.args == (text,):
         error.args = (f"{_sentence(text)} {addition}",)
-    if addition not in str(error):  # its text is not its one argument
+    if addition not in str(error):
+        # The error does not take its text from a single argument, so the path goes into a note.
         error.add_note(addition)
 
 

@@ -1,7 +1,7 @@
 """Finds the parts of an object that cannot be pickled, each with its path.
 
-The walk follows what the reducers return, as the pickler would, in a dry message. It uses no
-recursion and visits each object once, so deep and cyclic objects are no trouble.
+The walk follows what the reducers return, as the pickler would, but as a dry run that moves nothing. It uses
+no recursion and visits each object once, so deep and cyclic objects are no trouble.
 """
 
 import itertools
@@ -33,8 +33,8 @@ class Location(NamedTuple):
     obj: Any
     parent: "Location | None"
     step: str
-    optional: bool  # What fails here is left out, and the message goes on.
-    by_value: bool = False  # Functions and classes need no name here.
+    optional: bool  # If this object fails, a send leaves it out and the message still goes.
+    by_value: bool = False  # Functions and classes go by value here, so they need not be importable.
 
     def child(self, obj: Any, step: str, *, optional: bool = False) -> "Location":
         return Location(
@@ -42,7 +42,10 @@ class Location(NamedTuple):
         )
 
     def path(self) -> str:
-        """The path starts at the outermost module if there is one, since that is how users know it."""
+        """Returns the path to this object, starting at the outermost Module if there is one.
+
+        Users know the parts of a model by their path within that model.
+        """
         chain = [self]
         while chain[-1].parent is not None:
             chain.append(chain[-1].parent)
@@ -59,7 +62,8 @@ class Walk:
     def __init__(self, message: Message, *, optional: bool, steps: float = float("inf")) -> None:
         self.message, self.optional, self.steps = message, optional, steps
         message.table = Table()
-        self.seen: dict[int, Any] = {}  # It keeps them alive, so that no id comes twice.
+        # The objects visited so far, by id. Keeping them alive prevents their ids from being reused.
+        self.seen: dict[int, Any] = {}
         self.failed: dict[int, Any] = {}
         self.failed_trials = 0
         self.hooks: list[tuple[Location, Any]] = []
@@ -118,7 +122,7 @@ class Walk:
         return steps + self._children(list(items or ())) + _entries(entries or ())
 
     def _worth_a_look(self, *columns: Any) -> Iterator[tuple[Any, ...]]:
-        """Yields each position with its item of each column, but for stretches that cannot hold the fault."""
+        """Yields `(position, *items)` for the columns, skipping the stretches that are known to pickle."""
         length, rests = len(columns[0]), [iter(column) for column in columns]
         for start in range(0, length, _STRETCH):
             stretch = [list(itertools.islice(rest, _STRETCH)) for rest in rests]
@@ -128,8 +132,9 @@ class Walk:
     def _passes(self, stretch: list[list[Any]]) -> bool:
         if all(ATOMS.issuperset(map(type, items)) for items in stretch):
             return True
-        # The pickler is much faster than this walk, but does not see what would only be left out. Through a
-        # cycle, any stretch may hold the whole message, so the trials end once several have failed.
+        # Trying a stretch with the pickler is much faster than walking it. But the pickler does not report
+        # parts that would only be left out, so it is of no use when those are wanted. Also, through a cycle
+        # every stretch may contain the whole message and fail, so the trials stop after a few failures.
         if self.optional or self.failed_trials == _MOST_FAILED_TRIALS:
             return False
         failed = rehearsal.failure_of(stretch, self.message) is not None
@@ -153,7 +158,8 @@ class Walk:
     def _failure_by_value(self, obj: object) -> Exception | None:
         from .._reducers.callables.code import ValuePickler
 
-        self.seen.pop(id(obj), None)  # what has been seen is not tried again
+        # The pickler skips every object in `seen`, so `obj` itself has to be taken out first.
+        self.seen.pop(id(obj), None)
         with _message.during(self.message):
             error = ValuePickler(rehearsal.Sink(), pickle.DEFAULT_PROTOCOL, self.seen).rehearse(obj)
         if error is None:
@@ -170,12 +176,12 @@ def _entries(entries: Any) -> list[Step]:
 
 
 def _arguments(obj: Any, arguments: Any) -> list[Step]:
-    if isinstance(obj, tuple):  # a named one is made from its items
+    if isinstance(obj, tuple):  # A named tuple is rebuilt from its items, so label them by field or index.
         names = getattr(obj, "_fields", None)
         return [(f".{names[i]}" if names else f"[{i}]", item) for i, item in enumerate(obj)] + [
             ("", arguments)
         ]
-    if isinstance(obj, Module):  # torch.fx passes the state here
+    if isinstance(obj, Module):  # A torch.fx module passes its state among the arguments.
         return _state(obj, arguments)
     if isinstance(obj, types.MethodType):
         return [(".__self__", argument) for argument in arguments]
