@@ -39,12 +39,14 @@ def act(policy: nn.Module, queue: torchshare.Queue[Rollout], finished: Event) ->
     torch.set_num_threads(1)
     for _ in range(ROLLOUTS):
         queue.put(play(policy))  # the learner's updates are already in `policy`
-    finished.wait()  # only where there is no heap does a tensor need its sender alive
+    # Without a heap, torch's transport needs the sender alive until its tensors have been received.
+    finished.wait()
 
 
 def learn(policy: nn.Module, optimizer: torch.optim.Optimizer, rollout: Rollout) -> None:
     log_probs = Categorical(logits=policy(rollout.observations)).log_prob(rollout.actions)
-    # The rollout was played a few updates ago, so its games are weighted by how likely they are now.
+    # The rollout was played a few updates ago, so its games are weighted by how likely they are under the
+    # current policy.
     weights = (log_probs - rollout.log_probs).exp().clamp(max=2)
     optimizer.zero_grad()
     (-weights * (rollout.rewards - rollout.rewards.mean())).mean().backward()

@@ -71,7 +71,8 @@ def load(folder: Path | None = None) -> Corpus:
 
 
 def _standard_files() -> dict[str, list[Path]]:
-    # Only some installations have a package's own tests, so they are left out everywhere.
+    # Only some installations of Python include a package's own tests. They are left out, so that the corpus
+    # does not depend on that.
     root = Path(sysconfig.get_path("stdlib"))
     return {
         name: sorted(
@@ -93,7 +94,7 @@ def _folder_files(folder: Path) -> dict[str, list[Path]]:
 
 
 def _read_documents(paths: list[Path]) -> list[list[str]]:
-    """The passages of each file that has any."""
+    """Split each file into passages of LINES_PER_EXAMPLE lines. Files with no words are skipped."""
     documents = []
     for path in paths:
         try:
@@ -108,7 +109,7 @@ def _read_documents(paths: list[Path]) -> list[list[str]]:
 
 
 def decode(data: bytes) -> str:
-    """Follow a byte-order mark, else try UTF-8, else take Latin-1, which accepts any bytes."""
+    """Decode by the byte-order mark if there is one, else as UTF-8, else as Latin-1, which never fails."""
     if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
         return data.decode("utf-32", "replace")
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
@@ -120,7 +121,11 @@ def decode(data: bytes) -> str:
 
 
 def _split(documents: list[list[str]]) -> tuple[list[str], list[str]]:
-    """Hold out whole files, so that the score is for unseen ones. A lone file gives up its end."""
+    """Split one class into training passages and held-out passages.
+
+    Whole files are held out, so that the score is for files that the model has not seen. If the class has
+    only one file, the end of that file is held out.
+    """
     if len(documents) == 1:
         (passages,) = documents
         cut = max(1, len(passages) - max(1, len(passages) // HOLD_OUT_ONE_IN))
@@ -134,12 +139,12 @@ def hashed_ngrams(text: str) -> list[int]:
     """The buckets of the words and word pairs of `text`, sorted."""
     words = _TOKEN.findall(text.lower())
     ngrams = {*words, *map(" ".join, itertools.pairwise(words))}
-    # The built-in hash() differs between spawned processes.
+    # This uses CRC32 because the built-in hash() of a string differs between spawned processes.
     return sorted({zlib.crc32(ngram.encode()) % BUCKETS for ngram in ngrams})
 
 
 def to_batch(examples: Sequence[Example]) -> Batch:
-    """Each row has length 1, so long and short texts weigh the same."""
+    """Each row of features is scaled to a norm of 1, so that long and short texts weigh the same."""
     rows = [hashed_ngrams(example.text) for example in examples]
     lengths = torch.tensor([len(row) for row in rows])
     features = torch.sparse_csr_tensor(

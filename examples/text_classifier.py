@@ -32,7 +32,8 @@ def read(folder: Path | None, count: int, seed: int, queue: Batches, finished: E
     torch.set_num_threads(1)
     for batch in corpus.batches(corpus.load(folder).train, count, BATCH_SIZE, seed):
         queue.put(batch)
-    finished.wait()  # only where there is no heap does a tensor need its sender alive
+    # Without a heap, torch's transport needs the sender alive until its tensors have been received.
+    finished.wait()
 
 
 def work(model: FastText, queue: Batches, seen: torch.Tensor) -> None:
@@ -44,7 +45,7 @@ def work(model: FastText, queue: Batches, seen: torch.Tensor) -> None:
 
 
 class ProgressBar:
-    """Redrawn in place on a terminal, and a line for each tenth in a log."""
+    """A bar that is redrawn in place on a terminal. In a log, it prints a line for each tenth."""
 
     def __init__(self, total: int) -> None:
         self.total = total
@@ -61,7 +62,10 @@ class ProgressBar:
 
 
 def watch(everyone: list[BaseProcess], seen: torch.Tensor, total: int) -> None:
-    """Return once the workers have seen `total` examples. Exit if anyone fails, since some are then lost."""
+    """Return once the workers have seen `total` examples.
+
+    Exit if a process fails, since its examples are lost and `total` would never be reached.
+    """
     bar = ProgressBar(total)
     while True:
         done = int(seen.sum())
@@ -80,7 +84,7 @@ def train(model: FastText, args: argparse.Namespace, examples: int) -> int:
     queue, finished = Batches(maxsize=max(16, args.workers)), context.Event()
     seen = torch.zeros(args.workers, dtype=torch.int64).share_memory_()
     count = math.ceil(examples / BATCH_SIZE / args.readers)
-    # Daemons, so that they end with this process after an error or Ctrl-C.
+    # The processes are daemons, so that they end with this one after an error or Ctrl-C.
     readers = [
         context.Process(
             target=read, args=(args.folder, count, i, queue, finished), name=f"reader {i}", daemon=True

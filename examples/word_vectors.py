@@ -43,7 +43,7 @@ class SkipGram(nn.Module):
 
 
 def read_words(folder: Path | None) -> tuple[list[str], torch.Tensor, torch.Tensor]:
-    """The commonest words, and the training text and the held-out text as numbers of those words."""
+    """Return the commonest words, then the training and the held-out text as indices into that list."""
     data = corpus.load(folder)
     texts = [
         re.findall(r"[^\W\d_]+", " ".join(example.text for example in part).lower())
@@ -118,7 +118,8 @@ class Experiment:
         for name, part in self.parts.items():
             part.load_state_dict(checkpoint[name])
         self.checks_without_gain = checkpoint["checks_without_gain"]
-        # The best score comes from best.pt, which a kill may have left newer than latest.pt.
+        # The best score is read from best.pt. That file is written before latest.pt, so it is the more recent
+        # of the two if the program was killed in between.
         self.best = torch.load(self.args.out / "best.pt")["score"]
         print(f"resuming at step {self.step}")
 
