@@ -49,6 +49,17 @@ def test_a_large_or_unknown_message_is_left_to_the_feeder(extra):
     assert queue.get(timeout=TIMEOUT)[1] == extra
 
 
+@needs_heap
+@pytest.mark.parametrize("order", [1, -1])
+def test_what_a_message_repeats_is_one_object_beside_either_kind_of_tensor(order):
+    queue, shared = idle_queue(), ["shared"]
+    tensors = [torch.ones(2), torch.eye(2).to_sparse()][::order]
+    assert written_by_put(queue, [shared, *tensors, shared, *tensors])
+    got = queue.get(timeout=TIMEOUT)
+    assert list(map(id, got[:3])) == list(map(id, got[3:])) and got[0] == shared
+    assert all(torch.equal(a.to_dense(), b.to_dense()) for a, b in zip(got[1:3], tensors, strict=True))
+
+
 SMALL_ARRAYS = {
     "float": numpy.arange(1024, dtype="f"),
     "columns": numpy.asfortranarray(numpy.arange(6).reshape(2, 3)),

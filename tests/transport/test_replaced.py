@@ -4,6 +4,7 @@ import multiprocessing
 import pickle
 import ssl
 import threading
+import warnings
 import zlib
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import ForkingPickler
@@ -105,3 +106,45 @@ def test_a_queue_from_before_the_import_and_sends_at_exit():
         late.queue = multiprocessing.SimpleQueue()
     """)
     assert (result.stdout, result.stderr) == ("first second", "")
+
+
+def test_a_wrapper_of_a_channels_method_is_called_in_either_order():
+    run_script("""
+        import functools, multiprocessing, torch
+        from multiprocessing.connection import _ConnectionBase
+        from multiprocessing.queues import JoinableQueue, Queue, SimpleQueue
+
+        calls = []
+
+        def wrap_all():
+            for cls in Queue, JoinableQueue, SimpleQueue, _ConnectionBase:
+                for name in ("send", "recv") if cls is _ConnectionBase else ("put", "get"):
+                    setattr(cls, name, counted(getattr(cls, name), cls))
+
+        def counted(method, cls):
+            @functools.wraps(method)
+            def wrapper(self, *args, **kwargs):
+                calls.extend([cls] if cls is _ConnectionBase or type(self) is cls else [])
+                return method(self, *args, **kwargs)
+
+            return wrapper
+
+        wrap_all()
+        import torchshare
+
+        for wrappers in 1, 2:
+            queues = multiprocessing.Queue(), multiprocessing.JoinableQueue(), multiprocessing.SimpleQueue()
+            reader, writer = multiprocessing.Pipe()
+            for put, get in *((queue.put, queue.get) for queue in queues), (writer.send, reader.recv):
+                calls.clear()
+                put(torch.eye(2).to_sparse())
+                assert get().values().is_shared() and len(calls) == 2 * wrappers, (put, calls)
+            wrap_all()
+    """)
+
+
+def test_a_broadcast_array_crosses_without_a_warning():
+    array, queue = numpy.broadcast_arrays(numpy.arange(3), numpy.zeros((2, 1)))[0], fork.SimpleQueue()
+    with warnings.catch_warnings(action="error"):
+        queue.put(array)
+    assert queue.get().tolist() == [[0, 1, 2]] * 2

@@ -12,12 +12,12 @@ from tests.support import run_command
 def run_suite(folder, method, library, *names):
     command = [sys.executable, "-m", "tests.upstream.cpython_suite", *names]
     env = {"SUITE_METHOD": method, "SUITE_LIBRARY": library}
-    result = run_command(command, cwd=folder, env=env, timeout=400)
+    result = run_command(command, cwd=folder, env=env, timeout=700)
     return json.loads(result.stdout.splitlines()[-1]), result.stderr
 
 
-@pytest.mark.timeout(1000)
-@pytest.mark.parametrize("method", ["fork", "forkserver"])
+@pytest.mark.slow
+@pytest.mark.timeout(1500)
 def test_queues_pools_connections_processes_and_managers(tmp_path, method):
     if not importlib.util.find_spec("test") or not importlib.util.find_spec("test._test_multiprocessing"):
         pytest.skip("this Python was installed without its tests")

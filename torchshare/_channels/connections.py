@@ -61,8 +61,10 @@ def pipe(stock: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def send(stock: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
+    wrapped = not routes.is_untouched(stock)
+
     def send(self: Any, obj: object) -> None:
-        if not routes.is_standard(self):
+        if wrapped or not routes.is_standard(self):
             return send_by(stock)(self, obj)
         self._check_closed()
         self._check_writable()
@@ -82,9 +84,11 @@ def send_by(stock: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
 
 
 def recv(stock: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    wrapped = not routes.is_untouched(stock)
+
     def recv(self: Any) -> Any:
         _end = getattr(self, END, None)  # It keeps the channel open, should another thread close this end.
-        if not routes.is_standard(self) or self.closed or not self.readable:
+        if wrapped or not routes.is_standard(self) or self.closed or not self.readable:
             return stock(self)
         return _module._ForkingPickler.loads(native.read_message(self, None, None, None))
 

@@ -3,6 +3,9 @@
 As on stock Python, `Queue.put` runs none of the program's pickling code, and never waits for the pipe. But
 handing the GIL to the feeder and back costs more than all the rest of a small send. So `put` encodes a
 message itself where nobody can tell, and writes it if the feeder is idle and the pipe has room.
+
+A method that another library wrapped before the import is still called. Its messages then take the standard
+library's way to the pipe, and are pickled by torchshare's reducers all the same.
 """
 
 import select
@@ -34,11 +37,12 @@ _stock_task_done = JoinableQueue.task_done
 
 
 def put(stock: Method) -> Method:
-    counts_tasks = stock.__qualname__.startswith("JoinableQueue")
+    wrapped = not routes.is_untouched(stock)
+    counts_tasks = not wrapped and stock.__qualname__.startswith("JoinableQueue")
 
     def put(self: Any, obj: Any, block: bool = True, timeout: float | None = None) -> None:
         # A queue with a way of its own to fail, such as an executor's or loky's, is left to it.
-        if self._closed or self._on_queue_feeder_error is not REPORTS_BY_PRINTING:
+        if wrapped or self._closed or self._on_queue_feeder_error is not REPORTS_BY_PRINTING:
             return stock(self, obj, block, timeout)
         if native is None:
             may_wait = block and timeout is None
@@ -93,13 +97,16 @@ def _prepared(queue: Any, obj: Any) -> Any:
 
 
 def get(stock: Method) -> Method:
+    wrapped = not routes.is_untouched(stock)
+
     def get(self: Any, block: bool = True, timeout: float | None = None) -> Any:
         reader = self._reader
         _end = connections.about_to_load(reader)
         # Gevent and eventlet replace select.poll, so that other greenlets run during the wait.
         waits_as_usual = type(getattr(select, "poll", None)) is types.BuiltinFunctionType
         if (
-            self._closed
+            wrapped
+            or self._closed
             or not (waits_as_usual and routes.is_standard(reader))
             or self._recv_bytes != reader.recv_bytes
         ):
@@ -112,18 +119,24 @@ def get(stock: Method) -> Method:
     return get
 
 
-def simple_put(_: Method) -> Method:
+def simple_put(stock: Method) -> Method:
+    wrapped = not routes.is_untouched(stock)
+
     def put(self: Any, obj: object) -> None:
+        if wrapped:
+            return stock(self, obj)
         route = routes.of_queue(self._writer, "objects")
-        sending.write(sending.encode(obj, route, _module._ForkingPickler), self._writer, self._wlock)
+        return sending.write(sending.encode(obj, route, _module._ForkingPickler), self._writer, self._wlock)
 
     return put
 
 
 def simple_get(stock: Method) -> Method:
+    wrapped = not routes.is_untouched(stock)
+
     def get(self: Any) -> Any:
         _end = connections.about_to_load(self._reader)
-        if not routes.is_standard(self._reader):
+        if wrapped or not routes.is_standard(self._reader):
             return stock(self)
         return _module._ForkingPickler.loads(native.read_message(self._reader, self._rlock, None, None))
 
@@ -135,11 +148,13 @@ def simple_get(stock: Method) -> Method:
 _forgiven = threading.local()
 
 
-def joinable_get(_: object) -> Method:
+def joinable_get(stock: Method) -> Method:
+    inherits = "get" not in vars(JoinableQueue)  # Otherwise another library has put a wrapper there.
+
     def get(self: Any, block: bool = True, timeout: float | None = None) -> Any:
         vars(_forgiven).pop(id(self), None)  # type: ignore[call-overload]
         try:
-            return Queue.get(self, block, timeout)
+            return (Queue.get if inherits else stock)(self, block, timeout)
         except TorchShareError as error:
             interrupts.reraise(error)
             _stock_task_done(self)

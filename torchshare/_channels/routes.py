@@ -6,6 +6,7 @@ import os
 import socket
 import stat
 from multiprocessing.connection import Connection
+from types import FunctionType
 from typing import Any
 
 from .._message import Route
@@ -20,9 +21,14 @@ _methods_of = operator.attrgetter(*_NAMES)
 
 @functools.cache
 def are_untouched(methods: tuple[Any, ...]) -> bool:
-    """Whether each is the standard library's or torchshare's. A wrapper may copy a name, but not globals."""
-    homes = (getattr(getattr(method, "__func__", method), "__globals__", {}) for method in methods)
-    return all(home.get("__name__", "").startswith(("multiprocessing.", "torchshare.")) for home in homes)
+    return all(map(is_untouched, methods))
+
+
+def is_untouched(method: Any) -> bool:
+    """Whether it is the standard library's or torchshare's. A wrapper may copy a name, but not globals."""
+    function = getattr(method, "__func__", method)
+    home = function.__globals__.get("__name__", "") if type(function) is FunctionType else ""
+    return home.startswith(("multiprocessing.", "torchshare."))
 
 
 def is_standard(connection: Any) -> bool:

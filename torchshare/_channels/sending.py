@@ -36,11 +36,21 @@ from .._system.extension import native
 from . import envelope, routes, scan
 
 
+def _opening(function: Any) -> tuple[bytes, object]:
+    """The start of a pickle that puts `function` into the loader's memo, and the same memo for a pickler."""
+    name = f"{function.__module__}\n{function.__name__}\n".encode()
+    pickler = pickle.Pickler(io.BytesIO())
+    pickler.memo = {id(function): (0, function)}
+    return pickle.PROTO + b"\4" + pickle.GLOBAL + name + pickle.MEMOIZE + pickle.POP, pickler.memo
+
+
 class Rules(NamedTuple):
     """What the extension pickles by. csrc/python/pins.cpp reads the fields by their position."""
 
     make_plain: Any = dense.make_plain
     make_sparse: Any = sparse.make_sparse
+    dense_opening: Any = _opening(dense.make_plain)
+    sparse_opening: Any = _opening(sparse.make_sparse)
     reduce_tensor: Any = tensor.reduce_tensor  # For a tensor that is more than its data.
     actions: Any = scan.actions
     array_parts: Any = scan.ARRAY_PARTS
@@ -51,15 +61,20 @@ class Rules(NamedTuple):
 _RULES = Rules()
 _loads, _dump = pickle.loads, pickle.Pickler.dump
 _PICKLER = vars(ForkingPickler)
-_methods_of = operator.itemgetter("__init__", "dump", "dumps")
+_methods_of = operator.itemgetter("loads", "__init__", "dump", "dumps")
+_approved: tuple[Any, ...] = ()  # Those methods, as is_ours() last found them to be in order.
 
 
 def is_ours(pickler: Any) -> bool:
     """Whether the program has left ForkingPickler in its place, and has not changed how it works."""
-    if pickler is not ForkingPickler or "dump" not in _PICKLER:  # uninstall() takes that method away.
-        return False
-    standard = _PICKLER["loads"] is _loads and "reducer_override" not in _PICKLER
-    return standard and routes.are_untouched(_methods_of(_PICKLER))
+    global _approved
+    if pickler is not ForkingPickler or "dump" not in _PICKLER or "reducer_override" in _PICKLER:
+        return False  # uninstall() takes `dump` away.
+    if (methods := _methods_of(_PICKLER)) == _approved:
+        return True
+    ours = methods[0] is _loads and all(map(routes.is_untouched, methods[1:]))
+    _approved = methods if ours else ()
+    return ours
 
 
 def encode(obj: object, route: Route, pickler: Any = ForkingPickler) -> Message:

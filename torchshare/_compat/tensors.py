@@ -121,7 +121,7 @@ def _find_offsets() -> Offsets:
         keys=_where((kind._cdata, torch._C._dispatch_keys(kind).raw_repr()) for kind in kinds),
         autograd=_find_autograd(),
         dimensions=_where(shapes, _LAST_FIELD - 16 * _INLINE_DIMENSIONS),
-        offset=_where((view._cdata, view.storage_offset()) for view in views),
+        offset=_where((view._cdata, int(view.storage_offset())) for view in views),
     )
 
 

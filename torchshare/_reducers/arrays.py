@@ -50,7 +50,9 @@ def _is_simple(array: numpy.ndarray, protocol: int) -> bool:
     if type(array) is not numpy.ndarray or array.dtype.hasobject or not array.dtype.isnative:
         return False
     # From protocol 5 on, NumPy keeps an array read-only, and keeps any order of its axes.
-    return array.dtype.kind in "biufcmMSUV" and (protocol < 5 or (array.flags.writeable and array.flags.forc))
+    return array.dtype.kind in "biufcmMSUV" and (
+        protocol < 5 or (array.flags.forc and frozen.is_writable(array))
+    )
 
 
 def make_array(ticket: bytes, shape: tuple[int, ...], dtype: Any, order: Any) -> numpy.ndarray:

@@ -15,6 +15,7 @@ from . import Reduced
 
 # An array of these classes is nothing but its data, so a view describes it in full.
 ARRAY_CLASSES = (numpy.ndarray, numpy.recarray, numpy.matrix)
+_WRITABLE = 0x400  # NumPy's NPY_ARRAY_WRITEABLE
 
 
 class Memory:
@@ -61,10 +62,15 @@ def make_memory(storage: UntypedStorage, strategy: str) -> Memory:
 getattr(ForkingPickler, "_extra_reducers", {})[Memory] = reduce_memory
 
 
+def is_writable(array: numpy.ndarray) -> bool:
+    """The same as `array.flags.writeable`, which gives a warning for an array from `broadcast_arrays`."""
+    return bool(array.flags.num & _WRITABLE)
+
+
 def memory_of(array: numpy.ndarray) -> Memory | None:
     """The frozen memory that `array` views, if there is one."""
     owner: Any = array.base
-    if owner is None or array.flags.writeable:
+    if owner is None or is_writable(array):
         return None
     while owner is not None and type(owner) is not Memory:
         owner = owner.obj if type(owner) is memoryview else getattr(owner, "base", None)

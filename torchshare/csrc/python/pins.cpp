@@ -17,7 +17,9 @@ struct PinsObject {
   PyObject* rules;  // a Rules tuple of _channels/sending.py
 };
 
-enum Rule { kMakePlain, kMakeSparse, kReduceTensor, kActions, kArrayParts, kRegistered, kCopyregTable };
+enum Rule {
+  kMakePlain, kMakeSparse, kDenseOpening, kSparseOpening, kReduceTensor, kActions, kArrayParts, kRegistered, kCopyregTable
+};
 
 PyObject* rule(const PinsObject* self, Rule which) { return PyTuple_GetItem(self->rules, which); }
 
@@ -105,8 +107,8 @@ PyObject* pins_dumps_plain(PinsObject* self, PyObject* root) {
     PyObject* registered = rule(self, kRegistered);
     // A reducer that another library has registered for tensors has to be called.
     if (PyDict_GetItem(registered, torch().tensor_type) != rule(self, kReduceTensor)) Py_RETURN_NONE;
-    const PlainPickler::Rules rules{
-        rule(self, kActions), rule(self, kArrayParts), registered, rule(self, kCopyregTable), reduce_plain, self};
+    const PlainPickler::Rules rules{rule(self, kActions), rule(self, kArrayParts), registered, rule(self, kCopyregTable),
+                                    rule(self, kDenseOpening), rule(self, kSparseOpening), reduce_plain, self};
     return PlainPickler::dumps(root, rules).release();
   });
 }

@@ -3,6 +3,10 @@
 // This is the standard pickler with another dispatch table. The table gives plain tensors to the native
 // reducer, and stops the pickler before it would run any code of the program. Making a pickler takes longer
 // than such a message does, so one is kept for the next.
+//
+// The pickler imports the module of each function that it names, which takes as long as all the rest of a
+// small pickle. So a message with tensors begins with a prepared opening, which puts the function that makes
+// them into the loader's memo. The pickler starts with the same memo, and only refers to that function.
 #pragma once
 
 #include "scan.h"
@@ -16,17 +20,24 @@ class PlainPickler {
 
   struct Rules {
     PyObject *actions, *array_parts, *registered, *copyreg_table;
+    PyObject *dense_opening, *sparse_opening;  // Each is a pair of bytes and a pickler's memo.
     Reducer reduce;
     void* context;
   };
 
   // The pickle of `root`, or None if that is not small and plain.
   static Owned dumps(PyObject* root, const Rules& rules) {
-    if (!is_small_and_plain(root, rules.actions)) return Owned::borrow(Py_None);
+    const Survey found = survey(root, rules.actions);
+    if (!found.small_and_plain) return Owned::borrow(Py_None);
     // Another thread, or a signal handler, may have taken the spare one.
     std::unique_ptr<PlainPickler> self(spare_ ? std::exchange(spare_, nullptr) : new PlainPickler);
     Helper& helper = *reinterpret_cast<Helper*>(self->helper_.get());
     helper.rules = &rules;
+    PyObject* opening = nullptr;
+    if (found.first_tensor) {
+      opening = plainness(found.first_tensor) == Plain::Sparse ? rules.sparse_opening : rules.dense_opening;
+      check(PyObject_SetAttr(self->pickler_, NAME("memo"), PyTuple_GetItem(opening, 1)));
+    }
     PyObject* result = PyObject_CallFunctionObjArgs(self->dump_, root, nullptr);
     PyObject* written = std::exchange(helper.written, nullptr);
     if (!result) {
@@ -42,7 +53,7 @@ class PlainPickler {
       call(self->clear_memo_);
       if (!spare_) spare_ = self.release();
     }
-    return data;
+    return opening ? Owned(PySequence_Concat(PyTuple_GetItem(opening, 0), data)) : std::move(data);
   }
 
   static bool set_up(PyObject* module) {
@@ -72,10 +83,10 @@ class PlainPickler {
     static PyMethodDef reducer = method("reduce", reduce, METH_O);
     reducer_ = Owned(PyCFunction_NewEx(&reducer, helper_, nullptr));
     reinterpret_cast<Helper*>(helper_.get())->reducer = reducer_;
-    const Owned pickler = call(pickler_class_, helper_);
-    check(PyObject_SetAttr(pickler, NAME("dispatch_table"), helper_));
-    dump_ = attribute(pickler, NAME("dump"));
-    clear_memo_ = attribute(pickler, NAME("clear_memo"));
+    pickler_ = call(pickler_class_, helper_);
+    check(PyObject_SetAttr(pickler_, NAME("dispatch_table"), helper_));
+    dump_ = attribute(pickler_, NAME("dump"));
+    clear_memo_ = attribute(pickler_, NAME("clear_memo"));
   }
 
   static PyObject* stop(PyObject* kind) { return PyErr_SetNone(kind), nullptr; }
@@ -121,7 +132,7 @@ class PlainPickler {
   static inline PyObject* pickler_class_ = nullptr;
   static inline PyObject* not_plain_ = nullptr;
 
-  Owned helper_, reducer_, dump_, clear_memo_;
+  Owned helper_, reducer_, pickler_, dump_, clear_memo_;
 };
 
 }  // namespace torchshare::python

@@ -37,8 +37,8 @@ class Scan {
     return PyTuple_Pack(2, found_[0] ? found_[0] : empty, found_[1] ? found_[1] : empty);
   }
 
-  // Whether it has seen the whole message, and found that to be small. Each object costs a unit of budget.
-  bool is_small() const { return budget_ > 0 && bytes_ <= budget_ * kBytesPerObject; }
+  // A message is small if the scan has seen all of it, and its bytes fit what is left of the budget.
+  Survey survey() { return {budget_ > 0 && bytes_ <= budget_ * kBytesPerObject, std::move(first_report_)}; }
 
  private:
   struct Entry {
@@ -63,6 +63,7 @@ class Scan {
     bool ok = action >= 0;
     if (action == kReport) {
       bytes_ += kBytesPerReport;
+      if (!first_report_) first_report_ = Owned::borrow(item);
       PyObject*& list = found_[indirect];
       ok = sizing_ || ((list || (list = PyList_New(0))) && PyList_Append(list, item) == 0);
     } else if (action == kMeasure) {
@@ -140,6 +141,7 @@ class Scan {
   Py_ssize_t budget_, bytes_ = 0;
   const bool sizing_;
   PyObject* found_[2] = {};  // direct and indirect
+  Owned first_report_;
   std::vector<Entry> opened_;
   std::unordered_set<PyObject*> seen_;
   PyTypeObject* last_type_ = nullptr;
@@ -159,10 +161,10 @@ PyMethodDef scan_functions[] = {method("scan", scan, METH_FASTCALL), {}};
 
 }  // namespace
 
-bool is_small_and_plain(PyObject* root, PyObject* actions) {
+Survey survey(PyObject* root, PyObject* actions) {
   Scan scan(actions, kSmallObjects, true);
   scan.run(root);
-  return scan.is_small();
+  return scan.survey();
 }
 
 int add_scan(PyObject* module) { return PyModule_AddFunctions(module, scan_functions); }

@@ -10,7 +10,11 @@ enum Action : long { kSkip, kReport, kOpenItems, kOpenAttributes, kMeasure };
 // Added to an action if pickling an instance runs no code of the program.
 constexpr long kPlainClass = 8;
 
-// Whether the message is quick to pickle, fits a pipe, and holds only instances of plain classes.
-bool is_small_and_plain(PyObject* root, PyObject* actions);
+struct Survey {
+  bool small_and_plain;  // The message is quick to pickle, fits a pipe, and holds only instances of plain classes.
+  Owned first_tensor;    // Null if it has none.
+};
+
+Survey survey(PyObject* root, PyObject* actions);
 
 }  // namespace torchshare::python
