@@ -5,16 +5,23 @@ BIN := .venv/bin
 ENVS ?= .venv-versions
 VERSIONS ?= 2.6 2.8 2.10 2.14
 SUITES ?= tests/transport tests/fidelity tests/training tests/cuda tests/compat tests/remedies
-PYTEST := -m pytest -n 2 --dist loadfile --no-loadscope-reorder
+# Tests spend much of their time waiting for processes, so three workers keep two cores busy.
+PYTEST := -m pytest -n 3 --dist loadfile --no-loadscope-reorder
+# Hundreds of processes import these, so they get bytecode even where Python is told to write none.
+COMPILE := -m compileall -q torchshare tests/support.py benchmarks
 NATIVE := $(shell find torchshare/csrc -type f)
 
-.PHONY: demo test test-cuda test-fallback test-gpu test-versions test-install lint bench soak dist clean
+.PHONY: demo test test-all test-cuda test-fallback test-gpu test-versions test-install lint bench soak dist clean
 
 demo: .venv/.built
 	$(BIN)/python examples/text_classifier.py $(ARGS)
 
 test: .venv/.built .venv/.test
-	$(BIN)/python $(PYTEST) --ignore tests/install $(ARGS)
+	$(BIN)/python $(COMPILE)
+	$(BIN)/python $(PYTEST) --ignore tests/install -m "not slow" $(ARGS)
+
+test-all: test
+	$(BIN)/python $(PYTEST) --ignore tests/install -m slow $(ARGS)
 
 # The product's CUDA code against the simulated driver. Needs no GPU.
 test-cuda: .venv/.built .venv/.test
@@ -34,6 +41,7 @@ test-gpu:
 test-versions: $(VERSIONS:%=test-torch-%)
 
 test-torch-%: .venv/.built $(ENVS)/torch-%/.ready
+	$(ENVS)/torch-$*/bin/python $(COMPILE)
 	$(ENVS)/torch-$*/bin/python -m torchshare doctor
 	$(ENVS)/torch-$*/bin/python -c "import torchshare$(IMPORTS_$*); assert torchshare.stats().transport == 'heap'"
 	$(ENVS)/torch-$*/bin/python $(PYTEST) $(SUITES) $(ARGS)

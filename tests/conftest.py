@@ -12,9 +12,13 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """CPython's suite takes minutes, so it starts first and runs beside the rest."""
-    items.sort(key=lambda item: item.path.parent.name != "upstream")
+    """Under spawn every child imports torch, so such a test is slow. The longest files start first."""
+    for item in items:
+        if hasattr(item, "callspec") and item.callspec.params.get("method") == "spawn":
+            item.add_marker("slow")
+    items.sort(key=lambda item: item.path.parent.name not in ("upstream", "native"))
 
 
 @pytest.fixture(scope="module")

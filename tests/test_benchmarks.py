@@ -26,6 +26,7 @@ def run_benchmark(*arguments):
     return run_command(command, cwd=ROOT, check=False, timeout=400)
 
 
+@pytest.mark.slow
 @needs_heap
 @pytest.mark.timeout(420)
 def test_a_quick_run_fills_every_part_of_the_docs(tmp_path):
@@ -41,6 +42,7 @@ def test_a_quick_run_fills_every_part_of_the_docs(tmp_path):
         assert (tmp_path / name).read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_a_suite_that_fails_costs_no_other_results(tmp_path):
     path = tmp_path / "run.json"
     earlier = {"machine": machine.description(), "quick": True, "suites": {"programs": {}}}

@@ -35,6 +35,7 @@ def write(folder, files):
     return folder
 
 
+@pytest.mark.slow
 def test_beats_the_baseline_on_the_standard_library():
     result = run_demo("--examples", 10_000)
     accuracy, baseline = scores(result)
@@ -44,6 +45,7 @@ def test_beats_the_baseline_on_the_standard_library():
     assert "100%" in result.stderr
 
 
+@pytest.mark.slow
 def test_learns_a_folder_of_mixed_encodings_under_spawn(tmp_path):
     texts = {"french": "le garçon boit un café à côté", "german": "der Bär läuft über die Straße"}
     encodings = ["utf-8", "utf-16", "latin-1"]
@@ -53,6 +55,7 @@ def test_learns_a_folder_of_mixed_encodings_under_spawn(tmp_path):
     assert "Warning" not in result.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("victim", "name"), [(0, "reader 0"), (1, "worker 0")])
 def test_a_killed_process_ends_the_run(victim, name):
     options = ["--start-method", "fork", "--readers", "1", "--workers", "1", "--examples", "1000000000"]
@@ -75,6 +78,7 @@ def test_the_example_with_a_standard_queue():
     assert result.stdout == "1000 sparse batches arrived, with a sum of 64000\n"
 
 
+@pytest.mark.slow
 def test_a_missing_folder_is_one_line_of_error(tmp_path):
     result = run_demo(tmp_path / "nowhere")
     assert result.returncode == 1

@@ -21,6 +21,7 @@ PROGRAMS = {
 }
 
 
+@pytest.mark.slow
 @needs_heap
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_a_program_prints_what_its_comments_say(name, tmp_path):

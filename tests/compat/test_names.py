@@ -94,6 +94,7 @@ def test_every_probe_passes_on_this_torch():
     assert "features: all work" in doctor.report() and probes.failures() == {}
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(420)
 def test_each_name_may_go_or_change():
     """The losses are worked out here, and each is tried in a fork of a process that has only torch."""

@@ -66,6 +66,7 @@ def test_devices_resolve_by_uuid():
         assert held() == {}
 
 
+@pytest.mark.slow
 @simulated
 def test_a_thousand_sends_leave_nothing():
     with peer() as receiver:

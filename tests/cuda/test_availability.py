@@ -11,6 +11,7 @@ from .simulation import python, simulated, trace, with_cuda_tensors
 LOADED = "any('libcuda.so' in line for line in open('/proc/self/maps'))"
 
 
+@pytest.mark.slow
 def test_import_does_not_load_the_driver(simulator):
     script = f"""
 import torch
@@ -24,6 +25,7 @@ assert torchshare.cuda._driver.started() and {LOADED}
     assert (result.returncode, result.stderr) == (0, "")
 
 
+@pytest.mark.slow
 def test_without_the_extension():
     script = """
 import sys
@@ -36,6 +38,7 @@ cuda.empty(1)
     assert "CUDA is unavailable: the C++ extension is missing" in python("-c", script).stderr
 
 
+@pytest.mark.slow
 def test_without_a_gpu_the_selftest_says_why_and_fails():
     result = python("-m", "torchshare", "selftest", "--cuda", CUDA_VISIBLE_DEVICES="")
     reason = "cuInit failed" if ctypes.util.find_library("cuda") else "the NVIDIA driver cannot be loaded"

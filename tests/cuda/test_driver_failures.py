@@ -41,6 +41,7 @@ def fail_at(_, position, message):
         return said + stderr.read().decode(), held()
 
 
+@pytest.mark.slow
 @simulated
 def test_every_failure_names_its_call_and_leaks_nothing():
     with peer() as sender:

@@ -19,6 +19,7 @@ def test_the_driver_half_passes_but_is_not_taken_for_the_whole(simulator):
     assert "this build of torch" in last and (result.returncode, result.stderr) == (1, "")
 
 
+@pytest.mark.slow
 @needs_host_torch
 def test_the_tensor_half_passes_on_host_memory(simulator):
     result = python(

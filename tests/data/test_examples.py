@@ -48,6 +48,7 @@ def ask(path, answers):
     return len(answers)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [[], ["--preload"]], ids=["each imports", "preloaded"])
 def test_server_workers_share_a_model_that_outlives_its_builder(tmp_path, options):
     path, answers = tmp_path / "http", {}

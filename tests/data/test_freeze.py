@@ -156,6 +156,7 @@ def test_items_keep_their_kind():
     assert image_copy.tobytes() == image.tobytes() and frame_copy.equals(frame)
 
 
+@pytest.mark.slow
 @needs_heap
 @pytest.mark.parametrize("cls", [torch.Tensor, Boxes])
 @pytest.mark.parametrize("attributes", [{}, {"canvas": (4, 3)}], ids=["bare", "with attributes"])
@@ -212,6 +213,7 @@ _keys = st.recursive(
 )
 
 
+@pytest.mark.slow
 @given(st.dictionaries(_keys, st.integers()), st.lists(_keys))
 def test_a_mapping_answers_as_its_dict_does(data, probes):
     frozen = freeze(data)

@@ -32,6 +32,7 @@ VIEWS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", VIEWS)
 def test_a_view_crosses_as_a_view(peer, name):
     frozen = freeze(np.arange(100_000).reshape(100, 1000))
@@ -99,6 +100,7 @@ def test_it_outlives_its_maker_and_is_freed_with_its_last_holder():
     assert settled().used_bytes == before
 
 
+@pytest.mark.slow
 def test_a_loader_reads_it_under_every_start_method(method):
     records = freeze({"x": torch.full((2,), i), "name": str(i)} for i in range(20))
     loader = DataLoader(
@@ -123,6 +125,7 @@ def test_another_host_gets_a_copy_that_it_can_send_on(peer):
     assert peer.echo(mapping) == mapping == {"a": [1]}
 
 
+@pytest.mark.slow
 def test_the_index_does_not_depend_on_the_hash_seed(monkeypatch):
     keys = [group[0] for group in EQUAL_KEYS]
     frozen = freeze({key: place for place, key in enumerate(keys)})
@@ -132,6 +135,7 @@ def test_the_index_does_not_depend_on_the_hash_seed(monkeypatch):
         assert pool.map_async(frozen.get, keys).get(TIMEOUT) == list(range(len(keys)))
 
 
+@pytest.mark.slow
 def test_torchs_transport_carries_it_also_after_a_change_of_strategy():
     run_script(
         """

@@ -6,12 +6,14 @@ import subprocess
 import sys
 
 import psutil
+import pytest
 
 from ..support import ROOT, eventually, run_command, run_script
 
 PROGRAM = ROOT / "tests/data/joblib_program.py"
 
 
+@pytest.mark.slow
 def test_the_backend_in_a_program_that_imports_joblib_first(tmp_path):
     result = run_command([sys.executable, PROGRAM], cwd=tmp_path, timeout=170)
     assert len(result.stdout.split()) == PROGRAM.read_text().count("@check")

@@ -25,12 +25,14 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 @needs_heap
 def test_a_small_dev_shm_is_no_obstacle():
     prefix = in_namespace("--mount", "mount -t tmpfs -o size=16m tmpfs /dev/shm")
     assert run_script(EXCHANGE.format(size=16 << 20), prefix=prefix).stdout == "None\n"
 
 
+@pytest.mark.slow
 @needs_heap
 def test_the_memory_check_can_be_turned_off_for_a_process_and_its_children():
     source = """
@@ -55,12 +57,14 @@ def test_the_memory_check_can_be_turned_off_for_a_process_and_its_children():
     run_script(source, prefix=in_namespace("--mount", full))
 
 
+@pytest.mark.slow
 @needs_heap
 def test_without_proc_torchs_transport_serves():
     prefix = in_namespace("--mount", "mount -t tmpfs tmpfs /proc")
     assert run_script(EXCHANGE.format(size=100), prefix=prefix).stdout == "/proc is not mounted\n"
 
 
+@pytest.mark.slow
 @needs_heap
 def test_a_process_that_is_not_dumpable():
     if os.geteuid() == 0 and not shutil.which("setpriv"):
@@ -184,6 +188,7 @@ OBSTACLES = {
 }
 
 
+@pytest.mark.slow
 @needs_heap
 @pytest.mark.parametrize("remedy", OBSTACLES)
 def test_a_limit_is_named_with_the_size_and_the_remedy(remedy):
@@ -193,6 +198,7 @@ def test_a_limit_is_named_with_the_size_and_the_remedy(remedy):
     assert result.stderr == ""
 
 
+@pytest.mark.slow
 @needs_heap
 def test_sending_needs_no_descriptor_but_a_strangers_heap_does():
     result = run_script("""
@@ -217,6 +223,7 @@ def test_sending_needs_no_descriptor_but_a_strangers_heap_does():
     assert "ulimit -n" in result.stdout
 
 
+@pytest.mark.slow
 @needs_heap
 def test_a_million_live_tensors():
     run_script("""
@@ -233,6 +240,7 @@ def test_a_million_live_tensors():
     """)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("victim", ["worker", "parent"])
 def test_a_pool_raises_what_keeps_a_task_or_a_result_from_loading(victim):
     source = """

@@ -141,6 +141,7 @@ def on(*kinds):
 KINDS = [KeyboardInterrupt, TimeoutError, RuntimeError, ValueError, AttributeError, KeyError]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("channel", "make", "kind"),
     [
@@ -218,6 +219,7 @@ def test_a_finalizer_that_shares_the_tensor_being_moved_gets_the_same_block():
         addresses.clear()
 
 
+@pytest.mark.slow
 def test_a_fork_at_every_point_of_a_move():
     """The child is what a fork by another thread would make: its move never goes on."""
     for point in itertools.count():
@@ -304,6 +306,7 @@ def test_a_handler_runs_while_a_call_waits(waits_in):
     assert (empty.get(timeout=TIMEOUT), full.get(timeout=TIMEOUT), full.qsize()) == (1, None, 0)
 
 
+@pytest.mark.slow
 def test_real_signals_tear_no_message_and_lose_no_slot():
     result = run_script("""
         import multiprocessing, random, signal, sys, torch, torchshare

@@ -8,6 +8,7 @@ import os
 import select
 import signal
 
+import pytest
 import torch
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -212,5 +213,5 @@ class Family(RuleBasedStateMachine):
         )
 
 
-TestFamily = needs_heap(Family.TestCase)
+TestFamily = pytest.mark.slow(needs_heap(Family.TestCase))
 TestFamily.settings = settings(max_examples=40, stateful_step_count=60)

@@ -9,6 +9,7 @@ import pytest
 from tests.support import TIMEOUT, eventually, in_namespace, needs_heap, run_script
 
 
+@pytest.mark.slow
 @needs_heap
 def test_real_signals_during_large_copies():
     result = run_script("""
@@ -33,6 +34,7 @@ def test_real_signals_during_large_copies():
     assert result.stderr == ""
 
 
+@pytest.mark.slow
 def test_threads_send_one_storage_while_another_forks_and_the_collector_frees():
     result = run_script("""
         import gc, multiprocessing, os, sys, threading, torch, torchshare
@@ -74,6 +76,7 @@ def test_threads_send_one_storage_while_another_forks_and_the_collector_frees():
     assert result.stderr == ""
 
 
+@pytest.mark.slow
 @needs_heap
 @pytest.mark.parametrize("ending", ["pass", "sys.exit()", "torchshare.uninstall()"])
 def test_an_exit_with_tensors_everywhere_is_silent(ending):
@@ -131,6 +134,7 @@ def traces(heap, session):
                 yield process
 
 
+@pytest.mark.slow
 @needs_heap
 def test_a_family_that_is_killed_leaves_nothing(tmp_path):
     (tmp_path / "shm").mkdir(), (tmp_path / "tmp").mkdir()
@@ -143,6 +147,7 @@ def test_a_family_that_is_killed_leaves_nothing(tmp_path):
     assert [*tmp_path.glob("*/*")] == []
 
 
+@pytest.mark.slow
 @needs_heap
 def test_there_is_no_socket_thread_or_helper_process():
     run_script("""
@@ -155,6 +160,7 @@ def test_there_is_no_socket_thread_or_helper_process():
     """)
 
 
+@pytest.mark.slow
 @needs_heap
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
 def test_another_user_cannot_reach_the_memory():

@@ -31,6 +31,7 @@ QUEUE_FAULTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [[], ["--queue"]])
 def test_a_short_soak(options):
     share = 0.5 if namespaces.are_allowed() else 0
@@ -39,6 +40,7 @@ def test_a_short_soak(options):
     assert result.stderr == ""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", [*FAULTS, *QUEUE_FAULTS])
 def test_a_fault_is_noticed(fault):
     options = ["--messages", 200, "--kills", 1, *["--queue"] * (fault in QUEUE_FAULTS)]

@@ -93,6 +93,7 @@ def test_loader(layout, wrap, workers):
     assert sorted(seen) == list(range(10))
 
 
+@pytest.mark.slow
 def test_workers_that_are_not_forked():
     samples = [to(torch.sparse_csr, matrix(seed)) for seed in range(4)]
     (batch,) = DataLoader(samples, 4, num_workers=1, multiprocessing_context="forkserver", timeout=TIMEOUT)

@@ -75,6 +75,7 @@ for (name, side, how), (data, text) in pickle.load(open(sys.argv[1], "rb")).item
 """
 
 
+@pytest.mark.slow
 def test_every_kind_loads_without_torchshare(tmp_path):
     run_script(SAVE, tmp_path / "files")
     run_script(LOAD, tmp_path / "files")

@@ -77,6 +77,7 @@ def contents(batch):
     return batch.name, type(batch.edge_index), [tensor.tolist() for tensor in tensors]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["fork", "forkserver"])
 def test_pygs_loader_gives_the_same_batches_with_workers(method):
     data = graphs()
@@ -91,6 +92,7 @@ def convolve(layer, graph):
     return layer(graph.x, graph.edge_index).tolist()
 
 
+@pytest.mark.slow
 def test_a_pyg_layer_computes_the_same(peer):
     graph = graphs()[3]
     from torch_geometric.nn import SAGEConv
@@ -149,6 +151,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_lightning_spawns_a_model_with_sparse_buffers_a_hook_and_a_bar():
     pytest.importorskip("lightning")
     run_script(LIGHTNING, env={"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}, timeout=150)

@@ -56,11 +56,13 @@ def test_bars_that_iterate_or_are_off(peer):
     assert peer.echo(iterating).disable and peer.echo(tqdm(disable=True)).disable
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("imports", ["tqdm, torchshare", "torchshare, tqdm"])
 def test_either_may_be_imported_first(imports):
     run_script(f"import copy, {imports}\nassert copy.deepcopy(tqdm.tqdm(initial=4)).n == 4")
 
 
+@pytest.mark.slow
 def test_the_standard_streams_are_the_receivers_own():
     result = run_script("""
         import multiprocessing, sys, torchshare

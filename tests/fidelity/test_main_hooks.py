@@ -119,10 +119,12 @@ SCRIPT = """
 """
 
 
+@pytest.mark.slow
 def test_hooks_of_a_script(method):
     assert run_script(SCRIPT, method).stdout == "done\n"
 
 
+@pytest.mark.slow
 def test_top_level_globals_and_defaults_are_the_receivers_own_and_are_not_moved(method):
     source = """
         import io, multiprocessing as mp, sys, torch, torchshare

@@ -19,6 +19,7 @@ def flavour():
     return FLAVOUR
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
 def test_a_closure_shares_its_objects_with_the_arguments(method, monkeypatch):
     context = multiprocessing.get_context(method)
@@ -106,6 +107,7 @@ PROGRAM = """
 """
 
 
+@pytest.mark.slow
 def test_what_a_scripts_guard_defines_goes_by_value_and_the_rest_by_name():
     assert run_script(PROGRAM).stdout == "its own globals\n"
 

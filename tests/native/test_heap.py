@@ -48,9 +48,13 @@ CASES = [
     *[("thread", name) for name in NAMES if name.startswith("threads_")],
 ]
 
-pytestmark = pytest.mark.skipif(
-    sys.platform != "linux" or not shutil.which(COMPILER), reason="the heap needs Linux and a C++ compiler"
-)
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(
+        sys.platform != "linux" or not shutil.which(COMPILER),
+        reason="the heap needs Linux and a C++ compiler",
+    ),
+]
 
 
 def compile_program(program, source, build, **options):

@@ -21,6 +21,7 @@ unittest.main(argv=["suite", *(f"WithProcessesTestQueue.{name}" for name in name
 """
 
 
+@pytest.mark.slow
 @needs_heap
 def test_all_pass_but_those_that_the_guide_lists():
     if not importlib.util.find_spec("test") or not importlib.util.find_spec("test._test_multiprocessing"):

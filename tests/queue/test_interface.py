@@ -41,6 +41,7 @@ class Model(queue.Queue):
         return [self.get(block) for _ in range(max(min(most, self.qsize()), 1))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("maxsize", [-1, 0, 1, 3, 20])
 def test_random_calls_give_what_the_queue_of_threads_gives(maxsize, blocks):
     rng, model, real = random.Random(maxsize), Model(maxsize), torchshare.Queue(maxsize)

@@ -61,6 +61,7 @@ def test_empty_queues_take_no_block_and_a_backlog_comes_back(configure):
     assert settled().used_bytes == before.used_bytes and settled().idle_bytes <= 1 << 20
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("item", [lambda: torch.ones(1 << 20), lambda: bytes(4 << 20), lambda: bytes(3000)])
 def test_at_max_bytes_put_raises_and_the_queue_is_unchanged(configure, item, blocks):
     q = torchshare.Queue(10)
@@ -140,6 +141,7 @@ def test_a_pickler_that_the_program_has_replaced_is_used(monkeypatch, blocks):
     assert blocks() == 0
 
 
+@pytest.mark.slow
 def test_another_program_uses_both_ends_and_its_tensors_can_be_sent_on():
     result = run_script(
         """

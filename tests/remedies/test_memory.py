@@ -164,6 +164,7 @@ def test_an_array_is_made_after_sharing():
     assert (early[0], late[0]) == (0, 1)
 
 
+@pytest.mark.slow
 @follows(
     "cannot be reached",
     "which this process cannot read",

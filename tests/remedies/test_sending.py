@@ -272,6 +272,7 @@ def test_a_freed_storage_is_restored(peer):
     assert peer.call(double, tensor.fill_(1)).tolist() == [2, 2]
 
 
+@pytest.mark.slow
 @follows("Sparse samples must be of equal size")
 def test_sparse_samples_get_one_shape_or_a_collate_function():
     def traces(samples, **options):

@@ -10,6 +10,7 @@ import torchshare
 from .support import WAIT_S, output_of, source
 
 
+@pytest.mark.slow
 def test_fork_is_picked_only_while_it_is_safe():
     code = """
         import multiprocessing, sys, threading, torch, torch.distributed as dist, torchshare, tqdm

@@ -18,16 +18,19 @@ def numbers(text):
     return [float(number) for number in re.findall(r"-?\d+\.\d+", text)]
 
 
+@pytest.mark.slow
 def test_hogwild_classifier():
     accuracy, baseline = numbers(output_of([sys.executable, ROOT / "examples/hogwild_classifier.py"]))
     assert accuracy > baseline + 0.2
 
 
+@pytest.mark.slow
 def test_actor_learner():
     first, last = numbers(output_of([sys.executable, ROOT / "examples/actor_learner.py"]))
     assert first < 0.5 and last > 0.85
 
 
+@pytest.mark.slow
 def test_word_vectors_resume_after_a_kill_stop_early_and_keep_their_best(tmp_path):
     steps = 100_000
     command = [sys.executable, ROOT / "examples/word_vectors.py", "--out", tmp_path, "--steps", str(steps)]
@@ -63,6 +66,7 @@ def test_word_vectors_keep_a_best_that_is_newer_than_the_latest_checkpoint(tmp_p
     assert torch.load(tmp_path / "best.pt")["score"] == 0.8
 
 
+@pytest.mark.slow
 def test_several_hosts():
     with two_nodes([ROOT / "examples/several_hosts.py"]) as launchers:
         first, second = map(finish, launchers)

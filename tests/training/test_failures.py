@@ -27,6 +27,7 @@ def kill_self_beside_a_child():
     os.kill(os.getpid(), signal.SIGKILL)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start_method", ["fork", "forkserver"])
 @pytest.mark.parametrize(
     ("fault", "text"),
@@ -83,6 +84,7 @@ def hold_the_gil_beside_a_child(worker):
         ctypes.PyDLL(None).pause()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("start_method", "ending"),
     [("fork", "Ctrl-C"), ("fork", "kill"), ("forkserver", "kill"), ("spawn", "Ctrl-C")],
@@ -116,6 +118,7 @@ def test_no_process_and_no_named_semaphore_outlives_the_parent(start_method, end
         assert "Traceback" not in parent.communicate(timeout=WAIT_S)[1]
 
 
+@pytest.mark.slow
 def test_a_script_without_a_main_guard_is_told_so(tmp_path):
     script = tmp_path / "unguarded.py"
     script.write_text(

@@ -22,6 +22,7 @@ def seen(tmp_path_factory):
     return lambda scene: [rank[scene] for rank in ranks if scene in rank]
 
 
+@pytest.mark.slow
 def test_build_runs_once_on_each_node_and_its_ranks_share_the_memory(seen):
     assert seen("per_host") == [
         (1, 0, [1, 1, 0], [5, 5, 1], True),

@@ -97,6 +97,7 @@ def check_against_plain_loop(make, sparse=False, start_method="fork", **toleranc
     return optimizer
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start_method", ["fork", "forkserver"])
 @pytest.mark.parametrize("name", [*ALL, "Lion"])
 def test_one_worker_and_then_the_parent_step_as_a_plain_loop_does(name, start_method):
@@ -203,6 +204,7 @@ def test_plain_processes_take_turns_on_an_optimizer_that_has_stepped_before(kind
     assert_same_weights(shared, plain)
 
 
+@pytest.mark.slow
 def test_step_hooks_and_a_scheduler_reach_a_worker_that_is_not_forked():
     model = Tiny()
     optimizer = optim.SGD(model.parameters(), lr=1.0)
@@ -224,6 +226,7 @@ def test_step_hooks_and_a_scheduler_reach_a_worker_that_is_not_forked():
     assert rates == [0.5] and calls.tolist() == [1, 1]
 
 
+@pytest.mark.slow
 def test_state_that_workers_make_for_themselves_is_named():
     model = Tiny().requires_grad_(False)
 
@@ -245,6 +248,7 @@ def cycle_with_closures(model, optimizer):
         schedule.step()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [optim.RMSprop, partial(optim.SGD, momentum=0.9, nesterov=True)])
 def test_a_scheduler_of_the_momentum_and_steps_with_a_closure(make):
     sparse = make is not optim.RMSprop

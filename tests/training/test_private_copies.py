@@ -110,6 +110,7 @@ def test_a_rate_that_is_a_tensor_is_each_workers_own(start_method):
     assert run(decay, model, optimizer=optimizer, start_method=start_method) == [0.5, 0.5]
 
 
+@pytest.mark.slow
 @START_METHODS
 def test_a_scripts_globals_are_the_shared_model_and_optimizer(start_method):
     source = """

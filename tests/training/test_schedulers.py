@@ -69,6 +69,7 @@ def plain_loop(model, optimizer, scheduler, steps):
     return rates
 
 
+@pytest.mark.slow
 @START_METHODS
 @pytest.mark.parametrize("name", SCHEDULERS)
 def test_one_worker_over_two_calls_and_then_the_parent_equal_a_plain_loop(name, start_method):
@@ -95,6 +96,7 @@ def take_turns(worker, turn, steps):
         turn.add_(1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "tensor_rate", "start_method"),
     [
@@ -217,6 +219,7 @@ def test_each_of_a_list_of_optimizers_has_its_own_schedule(start_method):
     assert [each.last_epoch for each in schedulers] == [6, 3]
 
 
+@pytest.mark.slow
 @START_METHODS
 @pytest.mark.parametrize("where", ["between calls", "in the monitor"])
 def test_the_parent_steps_a_scheduler_without_a_warning_from_torch(where, start_method):
@@ -235,6 +238,7 @@ def test_torch_still_warns_if_no_worker_has_stepped():
         scheduler.step()
 
 
+@pytest.mark.slow
 @START_METHODS
 def test_a_scheduler_that_workers_step_themselves_is_named_or_refused(start_method):
     model, optimizer, cosine = setup("cosine")

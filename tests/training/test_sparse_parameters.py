@@ -40,6 +40,7 @@ def fit_with_own_optimizer(model):
     fit(model, optim.SGD(model.parameters(), lr=0.1, momentum=0.5), range(5))
 
 
+@pytest.mark.slow
 @LAYOUTS
 @pytest.mark.parametrize("start_method", ["fork", "forkserver"])
 @pytest.mark.parametrize("options", [{}, {"momentum": 0.9}, {"momentum": 0.9, "dampening": 0.3}], ids=str)
@@ -105,6 +106,7 @@ def test_a_step_that_wraps_another_and_one_that_raises():
     assert values.tolist() == [2] * 5
 
 
+@pytest.mark.slow
 @LAYOUTS
 def test_a_dense_gradient_is_an_error_that_gives_the_remedy(layout):
     model = graph(layout)

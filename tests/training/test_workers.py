@@ -121,6 +121,7 @@ class CountsPicklings:
         self.total = state.sum().item()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("with_pipe", [False, True])
 def test_the_job_is_pickled_once_unless_it_has_a_descriptor(with_pipe):
     def work(worker, data, pipe):
@@ -166,6 +167,7 @@ def test_a_worker_from_an_older_fork_server_has_the_parents_settings(monkeypatch
         torch.set_default_dtype(torch.float32)
 
 
+@pytest.mark.slow
 def test_a_forked_worker_can_use_a_fork_server_after_its_parent_has():
     def load(_=None):
         return list(DataLoader(range(2), None, num_workers=1, multiprocessing_context="forkserver"))
@@ -173,6 +175,7 @@ def test_a_forked_worker_can_use_a_fork_server_after_its_parent_has():
     assert load() == run(load, workers=1)[0] == [0, 1]
 
 
+@pytest.mark.slow
 def test_definitions_of_a_notebook_go_to_workers_and_come_back_under_every_start_method():
     code = """
         import dataclasses, io, torch, torchshare

@@ -124,6 +124,7 @@ def inherited(method):
     return message
 
 
+@pytest.mark.slow
 def test_process_arguments(method):
     message = inherited(method)
     child = mp.get_context(method).Process(target=double, args=(message,))
@@ -133,6 +134,7 @@ def test_process_arguments(method):
     assert_doubled(message)
 
 
+@pytest.mark.slow
 def test_mp_spawn(method):
     message = inherited(method)
     mp.start_processes(double_for_rank, (message,), start_method=method)

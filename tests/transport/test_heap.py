@@ -64,6 +64,7 @@ def test_idle_memory_stays_under_its_cap(configure):
     assert settled().resident_bytes < before.resident_bytes + 9 * MIB
 
 
+@pytest.mark.slow
 @needs_heap
 @pytest.mark.parametrize("length", [12 * MIB, 12 * MIB + 1, 9 * MIB - 5, 7 * MIB + 100, 20 * MIB])
 def test_a_block_above_the_idle_cap_reuses_the_part_that_stayed_warm(configure, length):
@@ -101,6 +102,7 @@ def test_a_request_above_the_machines_memory_is_refused():
         torchshare.empty(1 << 43)
 
 
+@pytest.mark.slow
 @needs_heap
 def test_twenty_thousand_tensors_need_no_descriptor_or_mapping_each():
     run_script("""

@@ -91,6 +91,7 @@ def read_on_request(control, reader=None):
     control.send(torch.equal((reader or control.recv()).recv(), sample()))
 
 
+@pytest.mark.slow
 def test_an_end_among_start_up_arguments_keeps_its_messages(method):
     context = multiprocessing.get_context(method)
     (reader, writer), (control, theirs) = context.Pipe(False), context.Pipe()
@@ -128,6 +129,7 @@ def test_a_duplicated_end_keeps_its_messages():
         assert torch.equal(duplicate.recv(), sample())
 
 
+@pytest.mark.slow
 def test_a_program_that_never_imported_torchshare_can_receive():
     reader, writer = fork.Pipe(False)
     writer.send(tensor := sample())
@@ -167,6 +169,7 @@ def test_an_end_that_is_passed_as_a_handle_keeps_its_messages():
         assert torch.equal(again.recv(), sample())
 
 
+@pytest.mark.slow
 def test_the_heaps_of_families_that_have_ended_are_let_go_by_all_who_attached_them():
     run_script("""
         import multiprocessing, os

@@ -9,6 +9,7 @@ from tests.support import Peer, in_namespace, needs_heap, run_command, run_scrip
 from torchshare import _config
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", ["torchshare", "torch.multiprocessing"])
 def test_any_order_of_imports_and_twice(first):
     run_script(f"""
@@ -62,6 +63,7 @@ def test_uninstall_restores_everything():
     """)
 
 
+@pytest.mark.slow
 @needs_heap
 @pytest.mark.parametrize("arrives", ["before", "after"])
 def test_blocks_stay_shared_after_uninstall(arrives):
@@ -130,6 +132,7 @@ def test_a_bad_variable_is_named():
     assert result.returncode != 0 and "TORCHSHARE_MAX_IDLE_BYTES='plenty' is not valid" in result.stderr
 
 
+@pytest.mark.slow
 @needs_heap
 @pytest.mark.parametrize(
     ("sabotage", "reason"),

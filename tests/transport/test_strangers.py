@@ -94,6 +94,7 @@ stranger.end()
     run_script(STRANGERS + source)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_a_forwarded_tensor_outlives_its_forwarder_and_its_first_sender(method):
     source = """
@@ -116,6 +117,7 @@ if __name__ == "__main__":
     run_script(STRANGERS + source, method)
 
 
+@pytest.mark.slow
 def test_the_heap_of_a_client_that_has_ended_is_let_go_unasked():
     source = """
 clients = [Stranger() for _ in range(5)]
