@@ -108,10 +108,10 @@ def _reduce_tensor(tensor: Tensor) -> Any:
 def _reduce_data(tensor: Tensor, requires_grad: bool) -> Reduced:
     copy = tensor.detach().resolve_conj().resolve_neg().clone()
     data = bytes((ctypes.c_char * copy.nbytes).from_address(copy.data_ptr()))
-    return make_tensor, (data, copy.dtype, tuple(copy.shape), copy.stride(), requires_grad)
+    return make_private_tensor, (data, copy.dtype, tuple(copy.shape), copy.stride(), requires_grad)
 
 
-def make_tensor(
+def make_private_tensor(
     data: bytes, dtype: torch.dtype, shape: tuple[int, ...], stride: tuple[int, ...], requires_grad: bool
 ) -> Tensor:
     tensor = torch.empty_strided(shape, stride, dtype=dtype, device="cpu", requires_grad=requires_grad)
