@@ -1,21 +1,27 @@
 """The methods of torchshare.Queue, with a heap and without one."""
 
 import copy
+import gc
 import multiprocessing
+import os
 import pickle
 import queue
 import random
+import signal
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
 
 import torchshare
-from tests.support import TIMEOUT
+from tests.support import TIMEOUT, eventually
 
 pytestmark = pytest.mark.usefixtures("transport")
+FORK = multiprocessing.get_context("fork")
 
 
 class FailsToLoad:
@@ -140,26 +146,116 @@ def test_an_item_that_cannot_be_sent_raises_in_put_and_changes_nothing(bad, erro
     assert q.get_many(3) == [0, 1, 2] and blocks() == 0
 
 
-def test_an_item_that_fails_to_load_costs_no_other(blocks):
-    q = torchshare.Queue()
+def finish(function, *arguments):
+    child = FORK.Process(target=function, args=arguments, daemon=True)
+    child.start()
+    child.join(TIMEOUT)
+    child.kill()
+    assert child.exitcode == 0
+
+
+def test_get_many_returns_the_items_before_one_that_fails_to_load(blocks):
+    q, results = torchshare.Queue(4), torchshare.Queue()
+
+    def work():
+        results.put(q.get_many(4))
+        q.put_many([4, 5, 6], False)
+        assert q.qsize() == 4
+        with pytest.raises(ValueError, match="no number"):
+            q.get_many(4)
+
     q.put_many([0, 1, [torch.ones(2), FailsToLoad(), torch.ones(2)], 3])
-    with pytest.raises(ValueError, match="no number"):
-        q.get_many(4)
-    assert q.qsize() == 3 and q.get() == 0 and q.get_many(4) == [1, 3]
-    assert blocks() == 0
+    finish(work)
+    assert results.get_nowait() == [0, 1] and q.get_many(4) == [3, 4, 5, 6]
+    eventually(lambda: blocks() == 0)
 
 
 def test_a_forked_child_does_not_deliver_what_its_parent_has_taken():
     q = torchshare.Queue()
     q.put_many([0, FailsToLoad()])
+    assert q.get_many(2) == [0]
+    finish(pytest.raises, queue.Empty, q.get_nowait)
     with pytest.raises(ValueError, match="no number"):
-        q.get_many(2)
-    child = multiprocessing.get_context("fork").Process(
-        target=pytest.raises, args=(queue.Empty, q.get_nowait)
-    )
+        q.get_nowait()
+    assert q.empty()
+
+
+def fail():
+    raise ValueError
+
+
+class FailsInPython:
+    def __reduce__(self):
+        return fail, ()
+
+
+def test_an_error_that_was_never_raised_does_not_keep_the_queue_alive():
+    def use():
+        q = torchshare.Queue()
+        q.put_many([0, FailsInPython()])
+        assert q.get_many(2) == [0]
+        return weakref.ref(q)
+
+    reference = use()
+    gc.collect()
+    assert reference() is None
+
+
+def start_waiting(wait):
+    """Returns a child that is asleep in `wait`."""
+    started = FORK.Semaphore(0)
+    child = FORK.Process(target=lambda: (started.release(), wait()), daemon=True)
     child.start()
-    child.join(TIMEOUT)
-    assert child.exitcode == 0 and q.get_nowait() == 0
+    assert started.acquire(timeout=TIMEOUT)
+    eventually(lambda: Path(f"/proc/{child.pid}/stat").read_text().rpartition(") ")[2][0] == "S")
+    return child
+
+
+def test_a_process_that_is_killed_while_it_waits_costs_the_others_nothing():
+    q = torchshare.Queue(2)
+    for wait in q.get, lambda: q.put_many([8, 9]), lambda: q.put(9):
+        child = start_waiting(wait)
+        child.kill(), child.join(TIMEOUT)
+        finish(outcome, q.put_nowait, q.qsize())
+    assert q.get_many(2) == [0, 1]
+    q.put_many([2, 3], False)
+
+
+def test_a_signal_handler_uses_the_queue_that_its_thread_waits_for():
+    q = torchshare.Queue(1)
+    for handle, wait in (lambda: q.put("stop"), q.get), (q.get, lambda: q.put(2)):
+        before = signal.signal(signal.SIGUSR1, lambda *_, handle=handle: handle())
+        child = start_waiting(wait)
+        signal.signal(signal.SIGUSR1, before)
+        os.kill(child.pid, signal.SIGUSR1)
+        child.join(TIMEOUT)
+        assert child.exitcode == 0
+        outcome(q.put_nowait, 1)
+    assert q.get_nowait() == 2
+
+
+def test_a_time_out_is_kept_after_a_producer_has_abandoned_its_items():
+    q = torchshare.Queue()
+
+    def drain():
+        with pytest.raises(queue.Empty):
+            while True:
+                q.get(timeout=0.01)
+
+    finish(lambda: (q.cancel_join_thread(), q.put_many([bytes(1000)] * 200)))
+    finish(drain)
+
+
+def test_no_item_comes_between_those_of_a_batch():
+    q = torchshare.Queue()
+    # Each batch is larger than a pipe, so both producers are writing at the same time.
+    producers = [FORK.Process(target=q.put_many, args=([name * 10_000] * 30,), daemon=True) for name in "ab"]
+    for producer in producers:
+        producer.start()
+    eventually(lambda: q.qsize() == 60)
+    assert "".join(q.get(timeout=TIMEOUT)[0] for _ in range(60)) in ("a" * 30 + "b" * 30, "b" * 30 + "a" * 30)
+    for producer in producers:
+        producer.join(TIMEOUT)
 
 
 def produce(q, name):
@@ -173,8 +269,8 @@ def consume(q, results):
 
 
 def test_threads_and_processes_at_both_ends():
-    q, results, fork = torchshare.Queue(3), torchshare.Queue(), multiprocessing.get_context("fork")
-    kinds = [fork.Process, fork.Process, threading.Thread, threading.Thread]
+    q, results = torchshare.Queue(3), torchshare.Queue()
+    kinds = [FORK.Process, FORK.Process, threading.Thread, threading.Thread]
     producers = [kind(target=produce, args=(q, name), daemon=True) for name, kind in enumerate(kinds)]
     consumers = [kind(target=consume, args=(q, results), daemon=True) for kind in kinds]
     for pair in zip(producers, consumers, strict=True):
@@ -194,18 +290,33 @@ def test_threads_and_processes_at_both_ends():
 
 
 class Labelled(torchshare.Queue):
+    __slots__ = ("label",)
+
     def __init__(self, label):
         super().__init__(2)
-        self.label = label
+        self.label, self.size = label, 2
+
+
+class Guarded(torchshare.Queue):
+    def __init__(self):
+        super().__init__()
+        self.lock, self.factor = threading.Lock(), 2
+
+    def __getstate__(self):
+        return {name: value for name, value in vars(self).items() if name != "lock"}
+
+    def __setstate__(self, state):
+        vars(self).update(state, lock=threading.Lock())
 
 
 def double(requests, answers):
-    answers.put((answers.label, answers.maxsize, requests.get(timeout=TIMEOUT).mul_(2)))
+    assert answers.size == 2 and not requests.lock.locked()
+    answers.put((answers.label, answers.maxsize, requests.get(timeout=TIMEOUT).mul_(requests.factor)))
     requests.get(timeout=TIMEOUT)  # On torch's transport a tensor needs its sender.
 
 
-def test_it_is_an_argument_under_every_start_method(method):
-    requests, answers, tensor = torchshare.Queue(), Labelled("answers"), torch.ones(3)
+def test_it_is_an_argument_under_every_start_method_with_the_state_of_its_subclass(method):
+    requests, answers, tensor = Guarded(), Labelled("answers"), torch.ones(3)
     requests.put(tensor)
     child = multiprocessing.get_context(method).Process(target=double, args=(requests, answers), daemon=True)
     child.start()

@@ -95,6 +95,58 @@ def test_a_message_whose_loading_a_handler_interrupts_comes_with_the_next_get(ha
     assert blocks() == 0
 
 
+def test_quick_loads_may_be_interrupted_any_number_of_times():
+    q = torchshare.Queue(2)
+    q.put_many([UnderFire(), "next"])
+    signals_left.extend([signal.SIGINT] * 20)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    for _ in range(20):
+        with pytest.raises(KeyboardInterrupt):
+            q.get()
+    signal.signal(signal.SIGINT, before)
+    assert q.get().tolist() == [1, 1] and q.get() == "next"
+
+
+def test_an_item_that_never_loads_in_time_is_dropped_with_a_warning():
+    result = run_script("""
+        import contextlib, signal, time, torchshare
+
+        class Slow:
+            def __reduce__(self):
+                return time.sleep, (1000,)
+
+        def give_up(*_):
+            raise TimeoutError
+
+        signal.signal(signal.SIGALRM, give_up)
+        q = torchshare.Queue()
+        q.put_many([0, Slow(), 1])
+        while q.qsize() == 3:
+            signal.setitimer(signal.ITIMER_REAL, 0.12)
+            with contextlib.suppress(TimeoutError):
+                q.get_many(3)
+        print(q.get_many(3))
+    """)
+    assert result.stdout == "[0, 1]\n" and result.stderr.count("interrupted its load 3 times") == 1
+
+
+def raise_interrupt():
+    raise KeyboardInterrupt
+
+
+class RaisesInterrupt:
+    def __reduce__(self):
+        return raise_interrupt, ()
+
+
+def test_an_item_that_raises_keyboard_interrupt_itself_has_failed_to_load():
+    q = torchshare.Queue()
+    q.put_many([RaisesInterrupt(), "next"])
+    with pytest.raises(KeyboardInterrupt):
+        q.get()
+    assert q.qsize() == 1 and q.get() == "next"
+
+
 class KillsItsReceiver:
     def __reduce__(self):
         return signal.raise_signal, (signal.SIGKILL,)

@@ -7,11 +7,14 @@ native call too, which takes a message and loads it.
 
 from __future__ import annotations
 
+import dis
 import operator
+import sys
 from collections.abc import Iterable, Sequence
 from multiprocessing.context import get_spawning_popen
 from multiprocessing.reduction import ForkingPickler
 from queue import Full
+from types import TracebackType
 from typing import TYPE_CHECKING, Any, Generic, Protocol, Self, TypeVar
 
 from .. import _message
@@ -30,7 +33,6 @@ if TYPE_CHECKING:
 _T = TypeVar("_T")
 
 _LARGEST = 2**31 - 1  # It is more messages than a heap can have.
-_OWN_ATTRIBUTES = "_transport", "_route", "_maxsize", "_closed", "__orig_class__"
 
 
 class Transport(Protocol):
@@ -46,7 +48,9 @@ class Transport(Protocol):
     def put_many(self, messages: Sequence[Message], timeout: float | None, /) -> None: ...
     def get(self, timeout: float | None, /) -> Any: ...
     def get_many(self, most: int, timeout: float | None, /) -> list[Any]: ...
-    def size(self) -> int: ...
+    def size(self) -> int:
+        """Also counts what this object has taken and keeps for its next get, which takes up no room."""
+
     def is_full(self) -> bool: ...
     def hold(self) -> Hold | None:
         """This process's hold on the queue, if that is in a heap."""
@@ -66,6 +70,8 @@ class Queue(Generic[_T]):
     """
 
     __module__ = "torchshare"
+    # These are slots so that `__dict__`, which a subclass may send as its state, has none of them.
+    __slots__ = "__dict__", "__orig_class__", "__weakref__", "_closed", "_maxsize", "_route", "_transport"
 
     def __init__(self, maxsize: int = 0) -> None:
         maxsize = max(operator.index(maxsize), 0)
@@ -77,7 +83,7 @@ class Queue(Generic[_T]):
         if isinstance(place, PipedTransport):
             self._transport, self._route = place, Route()
         else:
-            self._transport = native.open_queue(place, ForkingPickler, interrupts.reraise)
+            self._transport = native.open_queue(place, ForkingPickler, _is_interrupt)
             # An outsider's large arrays stay in the body, which outlives it. A block of its own heap may not.
             self._route = Route(place.name(), cargo="objects" if place.heap is family.home() else None)
         self._maxsize, self._closed = maxsize, False
@@ -133,7 +139,7 @@ class Queue(Generic[_T]):
         return self.get(False)
 
     def qsize(self) -> int:
-        return self._transport.size()
+        return min(self._transport.size(), self._maxsize or _LARGEST)
 
     def empty(self) -> bool:
         return self._transport.size() == 0
@@ -160,6 +166,14 @@ class Queue(Generic[_T]):
         state = "closed" if self._closed else f"qsize={self.qsize()}"
         return f"<{type(self).__module__}.{type(self).__qualname__} maxsize={self._maxsize} {state}>"
 
+    def __getstate__(self) -> object:
+        """The attributes and slots that a subclass or the program has added, in pickle's usual form."""
+        state: Any = super().__getstate__()
+        attributes, slots = state
+        added = {name: value for name, value in slots.items() if name not in Queue.__slots__}
+        attributes = attributes and dict(attributes)  # A subclass may change the result.
+        return (attributes, added) if added else attributes
+
     def __reduce__(self) -> Reduced:
         if _message.thread.message is None and get_spawning_popen() is None:
             raise TorchShareError(
@@ -180,8 +194,24 @@ def _reduce_queue(queue: Queue[Any]) -> Reduced:
     if message.remote:
         raise TorchShareError("A torchshare.Queue cannot go to another host. Send its items instead.")
     place = queue._transport if hold is None else b"" if message.dry else message.issue(hold)
-    attributes = {name: value for name, value in vars(queue).items() if name not in _OWN_ATTRIBUTES}
-    return type(queue)._arrive, (place, queue._maxsize), attributes or None
+    return type(queue)._arrive, (place, queue._maxsize), queue.__getstate__()
+
+
+def _is_interrupt(error: BaseException) -> bool:
+    """Whether a signal has ended the load of an item. If not, `error` is the item's own failure."""
+    # The extension has caught the error, so the traceback lacks the frame of `get`. A handler that ran inside
+    # a C function was given that frame, and is recognised by it.
+    entry = TracebackType(error.__traceback__, sys._getframe(1), 0, 0)
+    if interrupts.comes_from_handler(BaseException().with_traceback(entry)):
+        return True
+    if not isinstance(error, KeyboardInterrupt):
+        return False
+    # Python's own handler of Ctrl-C leaves no frame. Its exception differs from the item's in that it does
+    # not begin at a `raise` statement, unless the item has caught it and raised another.
+    while entry.tb_next is not None:
+        entry = entry.tb_next
+    began_at_raise = entry.tb_frame.f_code.co_code[entry.tb_lasti] == dis.opmap["RAISE_VARARGS"]
+    return not began_at_raise or isinstance(error.__context__, KeyboardInterrupt)
 
 
 ForkingPickler.register(Queue, _reduce_queue)

@@ -1,7 +1,8 @@
 // A queue as a Python object. The Transport protocol in _channels/heap_queue.py documents it.
 //
 // Each put and each get is one call. Signal handlers run in it only while it waits, and inside the Python code
-// that loads a message. A message whose get they interrupt is kept for the next get.
+// that loads a message. A message whose get they interrupt is kept for the next get. So is the error of a
+// message that fails to load, if get_many has items to return first.
 #include "pins.h"
 // Python.h comes first.
 #include <chrono>
@@ -16,18 +17,24 @@ namespace {
 // Below this a copy takes less time than handing the GIL over.
 constexpr uint64_t kSmallestPutWithoutGil = 256 << 10;
 
+// A message is dropped once this many of its loads were interrupted, so that it cannot hold up the others for ever.
+// Only a load that had run for kSlowLoad seconds counts, since a fast timer may interrupt a sound one any number of times.
+constexpr int kMostSlowLoads = 3;
+constexpr double kSlowLoad = 0.1;
+
 // A message that has left the queue.
 struct Arrival {
-  Owned body;                // bytes, or a block
+  Owned body;                // bytes, or a block, until it is loaded
   std::vector<Owned> holds;  // what the body names, until it is loaded
-  Owned item;                // once it is loaded
+  Owned item, error;         // the load gives one of these
+  int slow_loads = 0;
 };
 
 struct QueueState {
   queue::Queue queue;
   Owned hold;  // null once it is closed
-  Owned pickler, reraise_interrupt;
-  std::list<Arrival> kept;  // taken by a get that has raised
+  Owned pickler, is_interrupt;
+  std::list<Arrival> kept;  // taken by a get that did not deliver them
   heap::Life keeper = 0;    // A forked child has a copy of `kept`, but must not deliver it a second time.
 };
 
@@ -58,6 +65,7 @@ class Deadline {
     if (std::isfinite(end_)) end_ += now();
   }
 
+  static double now() { return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count(); }
   double seconds_left() const { return std::isfinite(end_) ? end_ - now() : end_; }
 
   // Calls `attempt` until it succeeds, and `wait` in between. Raises `queue.<error>` when the time is up.
@@ -73,8 +81,6 @@ class Deadline {
   }
 
  private:
-  static double now() { return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count(); }
-
   double end_;
 };
 
@@ -174,25 +180,66 @@ bool take(QueueState& state, HeapObject* heap, std::list<Arrival>& taken) {
   return true;
 }
 
-// Loads the last of `taken`. If the fault is the message's own, and not a signal handler's, it is dropped.
-void load_last(const QueueState& state, std::list<Arrival>& taken) {
-  Arrival& arrival = taken.back();
-  if (arrival.item) return;
-  if (PyObject* item = PyObject_CallMethodObjArgs(state.pickler, NAME("loads"), arrival.body.get(), nullptr)) {
-    arrival.item = Owned(item);
-    arrival.body = Owned();
-    return arrival.holds.clear();
+// Like take(), for a get that has items to return. If the heap fails, the message stays in the queue, and the next get
+// meets the failure.
+bool take_another(QueueState& state, HeapObject* heap, std::list<Arrival>& taken) {
+  try {
+    return take(state, heap, taken);
+  } catch (const std::exception&) {
+    return false;
   }
-  if (PyErr_ExceptionMatches(PyExc_KeyboardInterrupt)) throw Raised();
+}
+
+Owned catch_error() {
   PyObject *type, *error, *traceback;
   PyErr_Fetch(&type, &error, &traceback);
   PyErr_NormalizeException(&type, &error, &traceback);
   if (traceback) PyException_SetTraceback(error, traceback);
-  Owned raised[] = {Owned(type), Owned(error), traceback ? Owned(traceback) : Owned()};
-  call(state.reraise_interrupt, error);
-  taken.pop_back();
-  PyErr_Restore(raised[0].release(), raised[1].release(), raised[2].release());
+  Py_DECREF(type);
+  Py_XDECREF(traceback);
+  return Owned(error);
+}
+
+[[noreturn]] void raise_again(PyObject* error) {
+  PyErr_Restore(PyObject_Type(error), Py_NewRef(error), PyException_GetTraceback(error));
   throw Raised();
+}
+
+// The warning has no registry, so Python shows it each time. If a signal handler cuts it short, the message stays.
+void drop_last_with_warning(std::list<Arrival>& taken) {
+  const Owned category = attribute(Owned(PyImport_ImportModule("torchshare.errors")), NAME("TorchShareWarning"));
+  const std::string text = "An item of a torchshare.Queue is dropped, since a signal handler has interrupted its load " +
+                           std::to_string(kMostSlowLoads) + " times. Give get() more time, or make the item quicker to load.";
+  const int status = PyErr_WarnExplicit(category, text.c_str(), "torchshare.Queue", 0, "torchshare", nullptr);
+  if (status == 0 || PyErr_ExceptionMatches(category)) taken.pop_back();
+  check(status);
+}
+
+// Gives the last of `taken` its item or its error. Raises only if the load is interrupted.
+void load_last(const QueueState& state, std::list<Arrival>& taken) {
+  Arrival& arrival = taken.back();
+  if (!arrival.body) return;
+  const double start = Deadline::now();
+  if (PyObject* item = PyObject_CallMethodObjArgs(state.pickler, NAME("loads"), arrival.body.get(), nullptr)) {
+    arrival.item = Owned(item);
+  } else {
+    const bool was_slow = Deadline::now() - start >= kSlowLoad;
+    Owned error = catch_error();
+    if (is_true(call(state.is_interrupt, error))) {
+      if (was_slow && ++arrival.slow_loads >= kMostSlowLoads) drop_last_with_warning(taken);
+      raise_again(error);
+    }
+    arrival.error = std::move(error);
+  }
+  arrival.body = Owned();
+  arrival.holds.clear();
+}
+
+// Puts the arrivals from `first` on in front of those that are kept for the next get.
+void keep(QueueState& state, HeapObject* heap, std::list<Arrival>& taken, std::list<Arrival>::iterator first) {
+  auto& kept = kept_by(state, heap);
+  state.keeper = heap->heap->life();
+  kept.splice(kept.begin(), taken, first, taken.end());
 }
 
 // Takes and loads at least one message, and returns what `result` makes of them.
@@ -209,16 +256,15 @@ PyObject* get(QueueState& state, size_t most, PyObject* timeout, Result result) 
     do {
       load_last(state, taken);
       check(PyErr_CheckSignals());
-    } while (taken.size() < most && take(state, heap, taken));
+    } while (taken.back().item && taken.size() < most && take_another(state, heap, taken));
+    if (taken.front().error) raise_again(std::exchange(taken, {}).front().error);
+    if (taken.back().error) keep(state, heap, taken, std::prev(taken.end()));
     return result(taken).release();
   } catch (const Raised&) {
   } catch (const std::exception&) {
     guarded([]() -> PyObject* { throw; });
   }
-  if (!taken.empty()) {
-    state.keeper = heap->heap->life();
-    state.kept.splice(state.kept.begin(), taken);
-  }
+  if (!taken.empty()) keep(state, heap, taken, taken.begin());
   return nullptr;
 }
 
@@ -263,9 +309,20 @@ PyObject* queue_close(QueueObject* self, PyObject*) {
   Py_RETURN_NONE;
 }
 
+// The traceback of a kept error leads back to this object, so the garbage collector has to see it.
+int queue_traverse(QueueObject* self, visitproc visit, void* arg) {
+  Py_VISIT(Py_TYPE(object(self)));
+  if (!self->state) return 0;
+  for (const Arrival& arrival : self->state->kept) Py_VISIT(arrival.error.get());
+  return 0;
+}
+
 void queue_dealloc(QueueObject* self) {
+  PyObject_GC_UnTrack(self);
   delete self->state;
-  destroy(object(self));
+  PyTypeObject* type = Py_TYPE(object(self));
+  PyObject_GC_Del(self);
+  Py_DECREF(object(type));
 }
 
 PyObject* create_queue(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
@@ -300,7 +357,8 @@ PyMethodDef queue_methods[] = {
     method("close", queue_close, METH_NOARGS),
     {},
 };
-PyType_Slot queue_slots[] = {slot(Py_tp_dealloc, queue_dealloc), {Py_tp_methods, queue_methods}, {}};
+PyType_Slot queue_slots[] = {
+    slot(Py_tp_dealloc, queue_dealloc), slot(Py_tp_traverse, queue_traverse), {Py_tp_methods, queue_methods}, {}};
 PyMethodDef queue_functions[] = {
     method("create_queue", create_queue, METH_FASTCALL),
     method("open_queue", open_queue, METH_FASTCALL),
@@ -310,8 +368,10 @@ PyMethodDef queue_functions[] = {
 }  // namespace
 
 int add_queue(PyObject* module) {
-  queue_type = add_type(module, "torchshare._native.Queue", sizeof(QueueObject), queue_slots);
-  return queue_type ? PyModule_AddFunctions(module, queue_functions) : -1;
+  constexpr unsigned kFlags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION | Py_TPFLAGS_HAVE_GC;
+  PyType_Spec spec{"torchshare._native.Queue", sizeof(QueueObject), 0, kFlags, queue_slots};
+  queue_type = reinterpret_cast<PyTypeObject*>(PyType_FromSpec(&spec));
+  return queue_type && PyModule_AddType(module, queue_type) == 0 ? PyModule_AddFunctions(module, queue_functions) : -1;
 }
 
 }  // namespace torchshare::python
