@@ -137,7 +137,7 @@ class Reservation:
         """Give the slot back, unless a message has it."""
 
 def create_queue(heap: Heap, maxsize: int, /) -> Hold: ...
-def open_queue(hold: Hold, pickler: Any, reraise: Any, /) -> Any:
+def open_queue(hold: Hold, pickler: Any, is_interrupt: Any, /) -> Any:
     """A `Transport` of _channels/heap_queue.py."""
 
 find_or_defer: Any  # The `__missing__` of a dispatch table that has a method `find`.
