@@ -29,10 +29,12 @@ def flatten(suite):
 
 def main(names):
     def wanted(test):
-        # The classes for threads exercise multiprocessing.dummy, which pickles nothing.
+        # The classes for threads exercise multiprocessing.dummy, which pickles nothing. Those for managers
+        # start hundreds of processes, which is affordable only where a child does not import torch anew.
         kind = type(test).__name__
         subject = re.sub("^With(Processes|Manager)", "", kind)
-        return test.id() in names if names else WANTED.search(subject) and not kind.startswith("WithThreads")
+        left_out = "WithThreads" if os.environ["SUITE_METHOD"] == "fork" else "WithThreads|Manager"
+        return test.id() in names if names else WANTED.search(subject) and not re.search(left_out, kind)
 
     found = flatten(unittest.defaultTestLoader.loadTestsFromModule(sys.modules[__name__]))
     result = unittest.TextTestRunner(sys.stderr, verbosity=2).run(unittest.TestSuite(filter(wanted, found)))
