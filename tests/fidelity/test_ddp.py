@@ -1,5 +1,6 @@
 """DistributedDataParallel broadcasts sparse buffers from rank 0, as it does dense ones."""
 
+import copy
 import datetime
 import os
 import warnings
@@ -107,6 +108,16 @@ def warnings_of(rank, models):
         warnings.simplefilter("always")
         DistributedDataParallel(models[rank])
     return [str(warning.message) for warning in caught if warning.category is TorchShareWarning]
+
+
+def warnings_after_an_earlier_model(rank, model):
+    alone = [dist.new_group([each]) for each in range(2)][rank]
+    DistributedDataParallel(model, process_group=alone)
+    return warnings_of(rank, [model, copy.deepcopy(model)])
+
+
+def test_a_model_that_a_rank_wrapped_earlier_causes_no_warning(on_ranks):
+    assert on_ranks(warnings_after_an_earlier_model, nn.Linear(2, 2).share_memory()) == [[], []]
 
 
 def test_ranks_that_train_the_same_memory_are_warned_once_and_no_others(on_ranks):

@@ -49,14 +49,22 @@ def compare_ranks(stock: Callable[..., None]) -> Callable[..., None]:
 
 def _announce(module: Module) -> dict[str, str]:
     """Tells the other ranks where the shared parameters lie. Returns a dict from position to name."""
+    names: dict[str, str] = {}
+    try:
+        names = _shared_positions(module)
+    finally:
+        # The key is written even if there is nothing to tell, since it may still describe an earlier model.
+        _store().set(_key(dist.get_rank()), "\n".join(["positions", *names]))
+    return names
+
+
+def _shared_positions(module: Module) -> dict[str, str]:
     shared = {name: p for name, p in module.named_parameters() if _is_trained_and_shared(p)}
     if not shared:
         return {}
     mappings, host = Mappings(), Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     positions = {name: mappings.position_of(parameter.data_ptr()) for name, parameter in shared.items()}
-    names = {f"{host}{tuple(at)}": name for name, at in positions.items() if at is not None and at.shared}
-    _store().set(_key(dist.get_rank()), "\n".join(["positions", *names]))
-    return names
+    return {f"{host}{tuple(at)}": name for name, at in positions.items() if at is not None and at.shared}
 
 
 def _is_trained_and_shared(parameter: torch.Tensor) -> bool:
