@@ -1,4 +1,4 @@
-"""The private names of torch, CPython and joblib that each feature uses.
+"""The private and undocumented names of torch, CPython and joblib that each feature uses.
 
 A feature is off if one of its names fails its probe. The targets of patches are not repeated here, because
 `_patches/installation.py` checks each as it replaces it. tests/compat/test_names.py fails if the package
@@ -42,6 +42,7 @@ _COO_PARTS = _of_tensor("_indices", "_values")
 _HOOK_TABLES = _of_tensor("_backward_hooks", "_post_accumulate_grad_hooks")
 _MODULE_TABLES = _fields("torch.nn", "Module", "_parameters", "_buffers", "_modules")
 _FAKE_TENSOR = Name("torch._subclasses", "FakeTensor")
+_HAS_TORCH_FUNCTION = Name("torch.overrides", "has_torch_function_unary")
 _REGISTERED_REDUCERS = Name("multiprocessing.reduction", "ForkingPickler._extra_reducers")
 _REDUCTIONS = "torch.multiprocessing.reductions"
 _CONNECTION = "multiprocessing.connection"
@@ -61,6 +62,9 @@ _PICKLING: list[Name | Field] = [
     Name("torch._C", "_set_neg"),
     Name("torch._utils", "_set_obj_state", 2),
     Name("torch.autograd.forward_ad", "_current_level"),
+    Name("torch.utils.hooks", "RemovableHandle"),
+    Name(_REDUCTIONS, "reduce_storage"),
+    Name(_REDUCTIONS, "reduce_tensor"),
     _REGISTERED_REDUCERS,
     Name("pickle", "_Unpickler"),
 ]
@@ -87,16 +91,23 @@ NEEDS: dict[str, list[Name | Field]] = {
         Name("torch", "UntypedStorage._cdata"),
         Name("torch._C", "DisableTorchFunction"),
     ],
-    "sharing tensors": [*_COO_PARTS, _FAKE_TENSOR],
+    "sharing tensors": [*_COO_PARTS, _FAKE_TENSOR, _HAS_TORCH_FUNCTION],
     "resizing in compiled code": [Name("torch.library", "Library._destroy", 1)],
-    "repeated hooks": [*_HOOK_TABLES],
+    "repeated hooks": [*_HOOK_TABLES, _HAS_TORCH_FUNCTION],
     "sparse steps": [*_COO_PARTS],
     "pickling": _PICKLING,
     "nested tensors": [
         *_of_tensor("_nested_tensor_size", "_nested_tensor_strides", "_nested_tensor_storage_offsets"),
         Name("torch", "_nested_view_from_buffer"),
     ],
-    "quantized tensors": [Name("torch._utils", "_rebuild_qtensor", 7)],
+    "quantized tensors": [
+        Name("torch", "TypedStorage"),
+        Name("torch", "per_channel_affine"),
+        Name("torch", "per_channel_affine_float_qparams"),
+        Name("torch", "per_tensor_affine"),
+        Name("torch", "qscheme"),
+        Name("torch._utils", "_rebuild_qtensor", 7),
+    ],
     "thread-local data": [Name("copyreg", "_slotnames", 1)],
     "modules": [
         *_MODULE_TABLES,
@@ -187,6 +198,9 @@ OPTIONAL = [
     Name("torch.cuda", "_is_in_bad_fork"),
     Name("torch.jit._script", "ScriptModule"),
     Name("torch.nn.modules.module", "_WrappedHook"),
+    Name("torch.nn.parameter", "UninitializedTensorMixin"),
+    Name("torch.nn.utils.spectral_norm", "SpectralNorm"),
+    Name("torch.nn.utils.weight_norm", "WeightNorm"),
 ]
 
 # Only some objects have these attributes, or only some threads and modules these names. They are compared,

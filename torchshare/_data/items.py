@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compat.torch_names import DisableTorchFunctionSubclass
+from .._compat.torch_names import LAZY, DisableTorchFunctionSubclass
 from .._reducers import Reduced, attributes
 from .._reducers import tensor as tensors
 from .._reducers.plain import has_name, lookup
@@ -96,7 +96,7 @@ def _reduce_tensor(tensor: Tensor) -> Any:
     if tensors.reduces_itself(cls) or cls.__torch_dispatch__ is not Tensor.__torch_dispatch__:
         return NotImplemented
     special = tensor.is_quantized or tensor.is_nested or tensor.layout != torch.strided or not tensor.is_cpu
-    if special or tensor._backward_hooks or torch.nn.parameter.is_lazy(tensor):
+    if special or tensor._backward_hooks or isinstance(tensor, LAZY):
         return NotImplemented
     state = tensor.__getstate__()
     if cls is Tensor and not state:

@@ -19,10 +19,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.optim import Optimizer
-from torch.utils.hooks import RemovableHandle
 
 from .._compat import probes
 from .._compat.layouts import buffers, values_of
+from .._compat.torch_names import RemovableHandle
 from .._config import options
 from ..errors import TorchShareError, TorchShareWarning
 

@@ -8,9 +8,10 @@ every storage but those in the heap, which it could only copy.
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor, TypedStorage, UntypedStorage
+from torch import Tensor, UntypedStorage
 from torch.nn import Parameter
 
+from .._compat.torch_names import TypedStorage
 from .._heap import storages
 from .._reducers import Reducer
 from .._reducers import storage as storage_reducer

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.nn import Module
-from torch.nn.parameter import is_lazy
 
+from .._compat.torch_names import LAZY
 from .._reducers import wrapper
 from .._system import interrupts
 from .._system.mappings import Mappings
@@ -68,7 +68,7 @@ def _shared_positions(module: Module) -> dict[str, str]:
 
 
 def _is_trained_and_shared(parameter: torch.Tensor) -> bool:
-    if is_lazy(parameter) or wrapper.is_wrapper(parameter) or parameter.layout is not torch.strided:
+    if isinstance(parameter, LAZY) or wrapper.is_wrapper(parameter) or parameter.layout is not torch.strided:
         return False
     return parameter.requires_grad and parameter.is_cpu and parameter.is_shared()
 

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
-from torch.overrides import has_torch_function_unary
 
 from .._compat.layouts import SPARSE, buffers
+from .._compat.torch_names import has_torch_function_unary
 from .._heap import sparse_step, storages
 from .._reducers import wrapper
 from .._reducers.callables import hooks

@@ -15,10 +15,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
-from torch.multiprocessing import reductions
 from torch.nn import Parameter
 
 from .._compat.layouts import buffers
+from .._compat.torch_names import reductions
 from .._message import Message
 from ..errors import TorchShareError
 from . import Reduced

@@ -7,10 +7,9 @@ import threading
 import numpy
 import torch
 from torch.nn import Module, Parameter
-from torch.nn.parameter import UninitializedTensorMixin  # type: ignore[attr-defined]
-from torch.utils.hooks import RemovableHandle
 
 from .._compat import probes
+from .._compat.torch_names import LAZY, RemovableHandle, qscheme
 from . import Reducer, arrays, live, local, module, quantized, storage, tensor, uninitialized
 from .callables import hooks
 
@@ -19,12 +18,12 @@ EXACT: dict[type, Reducer] = {
     torch.Tensor: tensor.reduce_tensor,
     Parameter: tensor.reduce_tensor,
     torch.UntypedStorage: storage.reduce_storage,
-    torch.qscheme: quantized.reduce_scheme,
+    qscheme: quantized.reduce_scheme,
 }
 
 # These serve every subclass for which the user has registered nothing.
 _BASES: dict[type, Reducer] = {
-    UninitializedTensorMixin: uninitialized.reduce_uninitialized,
+    **dict.fromkeys(LAZY, uninitialized.reduce_uninitialized),
     torch.Tensor: tensor.reduce_tensor,
     Module: module.reduce_module,
     RemovableHandle: hooks.reduce_handle,

@@ -8,10 +8,9 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Module, RNNBase
 from torch.nn.utils import parametrize
-from torch.nn.utils.spectral_norm import SpectralNorm
-from torch.nn.utils.weight_norm import WeightNorm
 
 from .. import _message
+from .._compat.torch_names import SpectralNorm, WeightNorm
 from .._config import options
 from .._message import Message
 from ..errors import TorchShareError

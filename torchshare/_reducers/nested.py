@@ -2,9 +2,9 @@
 
 import torch
 from torch import Tensor
-from torch.multiprocessing import reductions
 
 from .._compat import probes
+from .._compat.torch_names import reductions
 from .._message import Message
 from . import Reduced
 from .dense import View, describe, make_dense

@@ -4,13 +4,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
-from torch.multiprocessing import reductions
 
 from .._compat import probes
+from .._compat.torch_names import reductions
 from ..errors import TorchShareError
 from . import Reduced
-
-_PER_CHANNEL = (torch.per_channel_affine, torch.per_channel_affine_float_qparams)
 
 
 def reduce_quantized(tensor: Tensor) -> Reduced:
@@ -24,7 +22,7 @@ def reduce_quantized(tensor: Tensor) -> Reduced:
     parameters: tuple[Any, ...]
     if scheme == torch.per_tensor_affine:
         parameters = scheme, tensor.q_scale(), tensor.q_zero_point()
-    elif scheme in _PER_CHANNEL:
+    elif scheme in (torch.per_channel_affine, torch.per_channel_affine_float_qparams):
         scales, zero_points = tensor.q_per_channel_scales(), tensor.q_per_channel_zero_points()
         parameters = scheme, scales, zero_points, tensor.q_per_channel_axis()
     else:
@@ -41,10 +39,10 @@ def make_unscaled(storage: UntypedStorage, dtype: torch.dtype, view: Any) -> Ten
     return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, *view)
 
 
-def reduce_scheme(scheme: torch.qscheme) -> Reduced:
+def reduce_scheme(scheme: "torch.qscheme") -> Reduced:
     """Torch pickles a scheme as a name with no module, which makes pickle search all modules for it."""
     return make_scheme, (str(scheme).removeprefix("torch."),)
 
 
-def make_scheme(name: str) -> torch.qscheme:
+def make_scheme(name: str) -> "torch.qscheme":
     return getattr(torch, name)

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from torch import Tensor, UntypedStorage
-from torch.multiprocessing import reductions
 
 from .. import _message
+from .._compat import torch_names
 from .._heap import family, storages
 from ..errors import TorchShareError
 from . import Reduced, devices, mapped_file
@@ -15,7 +15,6 @@ from . import Reduced, devices, mapped_file
 if TYPE_CHECKING:
     from .._native import Hold
 
-_torch_reduce = reductions.reduce_storage
 _torch_share = UntypedStorage.share_memory_
 
 # If this process holds no block, uninstall() leaves a function here. It is called when the first block
@@ -63,7 +62,7 @@ def reduce_storage(storage: UntypedStorage) -> Reduced:
         return make_storage, (message.issue(block),)
     if message.route.kept is not None:
         message.route.kept.append(storage)  # its descriptor must stay open until the child has it
-    return _torch_reduce(storage)
+    return torch_names.reduce_storage(storage)
 
 
 def redeem(ticket: bytes) -> "Hold":

@@ -8,6 +8,7 @@ import torch
 
 from .._compat import storages as torch_storages
 from .._compat.layouts import buffers
+from .._compat.torch_names import LAZY
 from .._config import options
 from ..errors import TorchShareError, TorchShareWarning
 from . import _allocation, _driver, _identity, _ipc, _storages
@@ -46,7 +47,7 @@ def _leaves(root: object) -> Iterator[_Leaf]:
     waiting = deque([root])
     while waiting:
         obj = waiting.popleft()
-        if id(obj) in seen or torch.nn.parameter.is_lazy(obj):  # type: ignore[arg-type]
+        if id(obj) in seen or isinstance(obj, LAZY):
             continue
         seen[id(obj)] = obj
         if isinstance(obj, _Leaf) and not hasattr(obj, "__tensor_flatten__"):

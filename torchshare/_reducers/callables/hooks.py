@@ -17,10 +17,9 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor
-from torch.utils.hooks import RemovableHandle
 
 from ... import _message
-from ..._compat.torch_names import DisableTorchFunctionSubclass
+from ..._compat.torch_names import DisableTorchFunctionSubclass, RemovableHandle
 from ..._config import options
 from ..._message import Message
 from ...errors import TorchShareError, TorchShareWarning

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from ... import cuda
 from ..._compat import probes
 from ..._compat.layouts import values_of
+from ..._compat.torch_names import LAZY
 from ..._heap import sparse_step
 from ...cuda import _driver
 from ...errors import TorchShareError, TorchShareWarning
@@ -76,7 +77,7 @@ def prepare_steps(tensors: Iterable[torch.Tensor], optimizers: Iterable[Optimize
 
 
 def _refuse_without_data(path: str, tensor: torch.Tensor) -> None:
-    if nn.parameter.is_lazy(tensor):
+    if isinstance(tensor, LAZY):
         raise TorchShareError(f"{path} has no shape yet, so it cannot be shared: run one forward pass first.")
     if not tensor.is_cpu and not tensor.is_cuda:
         raise TorchShareError(
