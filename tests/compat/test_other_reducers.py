@@ -25,6 +25,8 @@ def test_another_librarys_reducer_is_used_in_either_order():
             reducer = counted(getattr(reductions, name))
             if way == "register":
                 ForkingPickler.register(cls, reducer)
+            elif way == "assign":
+                ForkingPickler._extra_reducers[cls] = reducer
             else:
                 setattr(reductions, name, reducer)
                 reductions.init_reductions()
@@ -98,7 +100,7 @@ def test_another_librarys_reducer_is_used_in_either_order():
             "reduce_storage": torch.UntypedStorage,
             "reduce_typed_storage": torch.TypedStorage,
         }
-        for kind, way, first in itertools.product(kinds.items(), ["register", "patch"], [True, False]):
+        for kind, way, first in itertools.product(kinds.items(), ["register", "assign", "patch"], [True, False]):
             in_fork(scenario, *kind, way, first)
         in_fork(torch_registers_its_own_again)
         in_fork(a_library_takes_its_reducer_back)
@@ -106,4 +108,76 @@ def test_another_librarys_reducer_is_used_in_either_order():
         in_fork(the_reducer_for_storages_is_removed, True)
         in_fork(the_reducer_for_storages_is_removed, False)
         in_fork(a_reducer_names_its_parameter_otherwise)
+    """)
+
+
+def test_a_reducer_may_wrap_ours_or_be_removed():
+    run_scenarios("""
+        import torch, torch.multiprocessing as mp
+        from multiprocessing.reduction import ForkingPickler
+        from torch.nn import Parameter
+
+        torch.set_num_threads(1)
+        table, context = ForkingPickler._extra_reducers, mp.get_context("fork")
+
+        class Subclass(torch.Tensor):
+            pass
+
+        def in_child(function, obj):
+            queue = context.Queue()
+            child = context.Process(target=lambda: function(queue.get(timeout=30)))
+            child.start()
+            queue.put(obj)
+            child.join()
+            assert child.exitcode == 0
+
+        def rebuild(function, arguments):
+            return function(*arguments)
+
+        def wrapped():
+            import torchshare
+
+            previous = table[torch.Tensor]
+
+            def reduce(tensor):
+                function, arguments = previous(tensor)
+                return rebuild, (function, arguments)
+
+            for cls in torch.Tensor, Parameter, Subclass:
+                ForkingPickler.register(cls, reduce)
+            weight = Parameter(torch.ones(1))
+            weight.label, weight.itself = "kept", weight
+            weight.register_hook(lambda gradient: gradient * 3)
+            dense = [torch.ones(1), weight, Parameter(torch.ones(1)), torch.ones(1).as_subclass(Subclass)]
+            sent = [*dense, torch.eye(2).to_sparse(), torch.empty(0), torch.empty(1, device="meta")]
+
+            def look(arrived):
+                assert [*map(type, arrived)] == [*map(type, sent)]
+                arrived[1].sum().backward()
+                assert arrived[1].itself is arrived[1] and arrived[1].label == "kept"
+                assert arrived[1].grad.item() == 3
+                for tensor in arrived[:4]:
+                    tensor.data.add_(1)
+
+            in_child(look, sent)
+            assert [tensor.item() for tensor in dense] == [2] * 4
+            assert rebuild(*previous(weight)).item() == 2
+
+        def removed(classes, first):
+            if not first:
+                import torchshare
+            for cls in classes:
+                table.pop(cls, None)
+            import torchshare
+
+            private = [torch.ones(1), Parameter(torch.ones(1)), torch.ones(1).as_subclass(Subclass)]
+            for tensor in *private, torchshare.empty(1).fill_(1):
+                in_child(lambda arrived: arrived.data.add_(1), tensor)
+                assert tensor.item() == 1
+            assert not any(tensor.is_shared() for tensor in private)
+
+        in_fork(wrapped)
+        for first in True, False:
+            in_fork(removed, torch._storage_classes, first)
+            in_fork(removed, [torch.Tensor, Parameter, *torch._storage_classes], first)
     """)

@@ -12,7 +12,8 @@ from .. import __version__
 from .._compat import probes
 from .._config import options
 from .._heap import api, family
-from .._patches import reducers, table
+from .._patches import table
+from .._reducers import storage
 from .._system.extension import native
 
 
@@ -52,8 +53,8 @@ def _features() -> Iterator[tuple[str, object]]:
     off = probes.failures()
     yield "features", f"{len(off)} fall back to stock behaviour" if off else "all work"
     yield from ((f"feature {name!r} is off", reason) for name, reason in off.items())
-    if reducers.storages_go_elsewhere():
-        yield "reducers", "another library has registered one for storages, so tensors go by that"
+    if "pickling" not in off and storage.goes_elsewhere():
+        yield "reducers", "the one for storages is replaced or removed, so tensors go as on stock torch"
 
 
 def _process_limits() -> Iterator[tuple[str, object]]:

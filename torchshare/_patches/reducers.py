@@ -1,8 +1,7 @@
 """Registers torchshare's reducers with ForkingPickler, in the place of torch's own and of no others.
 
-A reducer of another library stays, whether it is registered before or after the import. One for storages
-was written to be called by torch's reducer for tensors, so that one is put back with it. It then gets
-every storage but those in the heap, which it could only copy.
+A reducer of another library stays, whether it is registered before or after the import, and so does the
+removal of torch's. Nothing watches for later changes: the reducers look at the table when they are called.
 """
 
 from collections.abc import Callable
@@ -11,14 +10,13 @@ from typing import Any
 from torch import Tensor, UntypedStorage
 from torch.nn import Parameter
 
-from .._compat.torch_names import TypedStorage
 from .._heap import storages
-from .._reducers import Reducer
+from .._reducers import Reducer, registered
 from .._reducers import storage as storage_reducer
-from .._reducers.table import registered
 from .installation import Action, Patch, Undo
 
 _STOCK_MODULES = ("torch.multiprocessing.reductions", "multiprocessing.connection")
+_REGISTERED_BY_TORCH = (Tensor, Parameter, UntypedStorage)
 
 
 def keep_blocks(stock: Callable[..., Any]) -> Reducer:
@@ -43,19 +41,12 @@ def _replace_storage_reducer(change: Callable[[Reducer], Reducer]) -> None:
         registered[UntypedStorage] = change(registered[UntypedStorage])
 
 
-def storages_go_elsewhere() -> bool:
-    """Whether another library has registered a reducer for storages."""
-    return _is_foreign(registered.get(UntypedStorage)) or _is_foreign(registered.get(TypedStorage))
-
-
 def registering(reducers: dict[type, Reducer]) -> list[Patch | Action]:
     """The changes that register `reducers`, and that keep them when torch registers its own again."""
     registration = _Registration(reducers)
     return [
         Action("registering the reducers", registration.start),
         Patch("torch.multiprocessing.reductions", "init_reductions", registration.init_reductions),
-        Patch("multiprocessing.reduction", "ForkingPickler.register", registration.register_method),
-        Patch("multiprocessing.reduction", "register", registration.register_function),
     ]
 
 
@@ -68,30 +59,20 @@ class _Registration:
     def __init__(self, reducers: dict[type, Reducer]) -> None:
         self._ours = reducers
         self._displaced: dict[type, Reducer | None] = {}
-        self._standing_aside = False
 
     def start(self) -> Undo:
         self._claim()
-        return lambda: self._give_back(*self._ours)
+        return self._give_back
 
     def _claim(self) -> None:
         for cls, reducer in self._ours.items():
             current = registered.get(cls)
-            if current is not reducer and not _is_foreign(current):
+            removed = current is None and cls in _REGISTERED_BY_TORCH
+            if current is not reducer and not removed and not _is_foreign(current):
                 self._displaced[cls], registered[cls] = current, reducer
-        self._make_way()
 
-    def _make_way(self) -> None:
-        if storages_go_elsewhere():
-            self._give_back(Tensor, Parameter, UntypedStorage)
-            guard_blocks()
-            self._standing_aside = True
-        elif self._standing_aside:  # The library has put back the reducer that it had found.
-            self._standing_aside = False
-            self._claim()
-
-    def _give_back(self, *classes: type) -> None:
-        for cls in classes:
+    def _give_back(self) -> None:
+        for cls in self._ours:
             if cls in self._displaced and registered.get(cls) is self._ours[cls]:
                 if (stock := self._displaced.pop(cls)) is None:
                     del registered[cls]
@@ -104,16 +85,6 @@ class _Registration:
             self._claim()
 
         return init_reductions
-
-    def register_function(self, stock: Callable[..., None]) -> Callable[..., None]:
-        def register(*args: Any, **kwargs: Any) -> None:
-            stock(*args, **kwargs)
-            self._make_way()
-
-        return register
-
-    def register_method(self, stock: Any) -> Any:
-        return classmethod(self.register_function(stock.__func__))
 
 
 def _home(function: Any) -> str:

@@ -24,7 +24,7 @@ def is_shared(stock: Method) -> Method:
 
 def share_memory(stock: Method) -> Method:
     def share_memory_(self: UntypedStorage, *args: Any, **kwargs: Any) -> UntypedStorage:
-        if args or kwargs or reducers.storages_go_elsewhere():
+        if args or kwargs or reducer.goes_elsewhere():
             return stock(self, *args, **kwargs)
         reducer.make_shared(self)
         kept.review_if_due()
@@ -44,7 +44,7 @@ def new_shared(stock: Any) -> Any:
     """Makes `_new_shared` allocate in the heap. `default_collate` and PyG build their batches with it."""
 
     def _new_shared(cls: type, size: int, *, device: Any = "cpu", **kwargs: Any) -> UntypedStorage:
-        ours = torch.device(device).type == "cpu" and not kwargs and not reducers.storages_go_elsewhere()
+        ours = torch.device(device).type == "cpu" and not kwargs and not reducer.goes_elsewhere()
         storage = storages.allocate(size) if ours else None
         return storage if storage is not None else stock.__func__(cls, size, device=device, **kwargs)
 

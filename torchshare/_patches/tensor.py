@@ -14,10 +14,9 @@ from torch.nn import Module, Parameter
 from .._compat.layouts import SPARSE, buffers
 from .._compat.torch_names import has_torch_function_unary
 from .._heap import sparse_step, storages
-from .._reducers import wrapper
+from .._reducers import storage, wrapper
 from .._reducers.callables import hooks
 from .._reducers.tensor import watch_if_trained
-from . import reducers
 from .installation import Action, Feature, Patch, Undo
 
 Method = Callable[..., Any]
@@ -39,7 +38,7 @@ def share_memory(stock: Method) -> Method:
         parts = _parts(self)
         if not parts:
             plain = type(self) in (Tensor, Parameter) and self.is_cpu and self.layout is torch.strided
-            if plain and not reducers.storages_go_elsewhere():
+            if plain and not storage.goes_elsewhere():
                 # Passing the tensor lets `move_in` see whether an array points into the old memory. If none
                 # does, the old memory is freed at once.
                 storages.move_in(self.untyped_storage(), self)

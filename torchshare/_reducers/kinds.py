@@ -24,7 +24,7 @@ EXACT: dict[type, Reducer] = {
 # These serve every subclass for which the user has registered nothing.
 _BASES: dict[type, Reducer] = {
     **dict.fromkeys(LAZY, uninitialized.reduce_uninitialized),
-    torch.Tensor: tensor.reduce_tensor,
+    torch.Tensor: tensor.reduce_with_state,
     Module: module.reduce_module,
     RemovableHandle: hooks.reduce_handle,
     numpy.ndarray: arrays.reduce_array,
@@ -38,6 +38,8 @@ _ANY_BASE = tuple(_BASES)
 
 
 def inherited(cls: type) -> Reducer | None:
+    if issubclass(cls, torch.Tensor) and not tensor.is_ours(cls):
+        return None
     if issubclass(cls, _ANY_BASE):
         return next(reducer for base, reducer in _BASES.items() if issubclass(cls, base))
     if cls is type(sys.stdout) or cls is type(sys.stderr):

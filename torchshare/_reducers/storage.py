@@ -4,22 +4,36 @@ import ctypes
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+import torch
 from torch import Tensor, UntypedStorage
 
 from .. import _message
 from .._compat import torch_names
 from .._heap import family, storages
 from ..errors import TorchShareError
-from . import Reduced, devices, mapped_file
+from . import Reduced, devices, mapped_file, registered
 
 if TYPE_CHECKING:
     from .._native import Hold
 
 _torch_share = UntypedStorage.share_memory_
+_TORCH_GLOBALS = getattr(torch_names.reductions, "__dict__", None)
 
 # If this process holds no block, uninstall() leaves a function here. It is called when the first block
 # arrives, and installs the patches that keep torch from copying a storage out of the heap.
 on_block: list[Callable[[], None]] = []
+
+
+def goes_elsewhere() -> bool:
+    """Whether the program has replaced or removed the registered reducer for storages.
+
+    Tensors then go as on stock torch, which hands their storages to the pickler.
+    """
+    if registered.get(UntypedStorage) is not reduce_storage:
+        return True
+    # Torch's own reducer for a TypedStorage only passes on the untyped one inside it.
+    typed = registered.get(torch_names.TypedStorage)
+    return hasattr(torch, "TypedStorage") and getattr(typed, "__globals__", None) is not _TORCH_GLOBALS
 
 
 def make_shared(storage: UntypedStorage, tensor: Tensor | None = None) -> None:

@@ -8,13 +8,11 @@ as ForkingPickler does.
 
 import copyreg
 import pickle
-from multiprocessing.reduction import ForkingPickler
 from operator import attrgetter, methodcaller
 
 from .._system.extension import native
 from . import Reducer, kinds
-
-registered: dict[type, Reducer] = getattr(ForkingPickler, "_extra_reducers", {})
+from . import registered as registered
 
 _BY_NAME = attrgetter("__qualname__")
 _DEFAULTS = [methodcaller("__reduce_ex__", protocol) for protocol in range(pickle.HIGHEST_PROTOCOL + 1)]

@@ -1,5 +1,6 @@
 """Tensors: choosing the reducer for their memory, and keeping their type and autograd state."""
 
+import weakref
 from typing import Any
 
 import torch
@@ -8,29 +9,86 @@ from torch.autograd import forward_ad
 from torch.nn.parameter import Parameter
 
 from .. import _message
+from .._compat import torch_names
 from .._compat.layouts import SPARSE, buffers
 from .._compat.torch_names import DisableTorchFunctionSubclass
 from .._heap import sparse_step
 from .._message import Message
 from ..errors import TorchShareError
-from . import Reduced, attributes, devices, nested, parameter_class, quantized, sparse, wrapper
+from . import Reduced, attributes, devices, nested, parameter_class, quantized, registered, sparse, wrapper
 from . import storage as _storage
 from .callables import hooks
 from .dense import describe, make_dense
 
 _STOCK_REDUCE_EX = (Tensor.__reduce_ex__, Parameter.__reduce_ex__, torch.nn.UninitializedBuffer.__reduce_ex__)
+_REGISTERED_CLASSES = (Tensor, Parameter)  # Torch has no reducer for any other subclass.
 
 
-def reduce_tensor(tensor: Tensor) -> Any:
-    """Reduces any tensor. On a channel, plain CPU tensors do not come here: the extension reduces them."""
+def is_ours(cls: type[Tensor]) -> bool:
+    """Whether the registered reducers, as they are now, leave the tensors of this class to torchshare."""
+    default = None if cls in _REGISTERED_CLASSES else reduce_tensor
+    return registered.get(cls, default) is reduce_tensor and not _storage.goes_elsewhere()
+
+
+def reduce_tensor(tensor: Tensor) -> Reduced:
+    """The registered reducer. Like torch's, it returns a function and its arguments, and nothing more.
+
+    Libraries that wrap the registered reducer rely on that. On a channel, plain CPU tensors do not come here:
+    the extension reduces them.
+    """
+    if _storage.goes_elsewhere():
+        return torch_names.reduce_tensor(tensor)
+    if type(tensor) in _REGISTERED_CLASSES:
+        message = _message.current()
+        requires_grad = _arrives_with_grad(tensor, message)
+        _refuse_by_name(tensor)
+        if not tensor.is_cpu and (reduced := devices.reduce_plain(tensor, message)):
+            return reduced
+        if not (tensor.__dict__ or tensor._backward_hooks or tensor._post_accumulate_grad_hooks):
+            return _reduce_without_state(tensor, message, requires_grad)
+    return unwrap, (_wrapped.setdefault(id(tensor), _WithState(tensor)),)
+
+
+class _WithState:
+    """Pickles as its tensor, with the attributes and hooks that a function and arguments cannot carry."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+
+    def __reduce__(self) -> Any:
+        return reduce_with_state(self.tensor)
+
+
+# A tensor keeps its wrapper for as long as a pickler remembers that. If an attribute leads back to the
+# tensor, the pickler therefore meets a wrapper that it knows, and does not recurse without end.
+_wrapped: weakref.WeakValueDictionary[int, _WithState] = weakref.WeakValueDictionary()
+
+
+def unwrap(arrived: Tensor | _WithState) -> Tensor:
+    """The argument is still the wrapper if a library calls this function without pickling it."""
+    return arrived.tensor if isinstance(arrived, _WithState) else arrived
+
+
+def reduce_with_state(tensor: Tensor) -> Any:
     message = _message.current()
     with DisableTorchFunctionSubclass():
-        detached = id(tensor) in message.detached
-        if not detached:
-            refuse_non_leaf(tensor)
+        requires_grad = _arrives_with_grad(tensor, message)
         if not reduces_itself(type(tensor)):
-            return _reduce_whole(tensor, message, tensor.requires_grad and not detached)
+            wraps = wrapper.is_wrapper(tensor)
+            if not wraps:
+                _refuse_by_name(tensor)
+            make, arguments = _reduce_without_state(tensor, message, requires_grad)
+            state = attributes.state_of(tensor, message, essential=wraps), hooks.of_tensor(tensor, message)
+            return make, arguments, state, None, None, set_state
     return hooks.added_to(tensor.__reduce_ex__(getattr(message.table, "protocol", 4)), tensor, message)
+
+
+def _arrives_with_grad(tensor: Tensor, message: Message) -> bool:
+    """Whether the tensor will require a gradient. Raises for a non-leaf tensor that may not go detached."""
+    if id(tensor) in message.detached:
+        return False
+    refuse_non_leaf(tensor)
+    return tensor.requires_grad
 
 
 def refuse_non_leaf(tensor: Tensor) -> None:
@@ -46,19 +104,13 @@ def reduces_itself(cls: type[Tensor]) -> bool:
     return cls.__reduce_ex__ not in _STOCK_REDUCE_EX
 
 
-def _reduce_whole(tensor: Tensor, message: Message, requires_grad: bool) -> Reduced:
-    wraps = wrapper.is_wrapper(tensor)
-    if not wraps:
-        _refuse_by_name(tensor)
-    if not tensor.is_cpu and (reduced := devices.reduce_plain(tensor, message)):
-        return reduced
-    make, arguments = wrapper.reduce_wrapper(tensor) if wraps else _reduce_memory(tensor, message)
+def _reduce_without_state(tensor: Tensor, message: Message, requires_grad: bool) -> Reduced:
+    make, arguments = _reduce_memory(tensor, message)
     if not message.dry:
         watch_if_trained(tensor)
-    state = attributes.state_of(tensor, message, essential=wraps), hooks.of_tensor(tensor, message)
     cls = parameter_class.reference_to(type(tensor), message)
     identity = cls, requires_grad, tensor.is_conj(), tensor.is_neg(), _gradient_dtype(tensor)
-    return make_tensor, (make, arguments, *identity), state, None, None, set_state
+    return make_tensor, (make, arguments, *identity)
 
 
 def _gradient_dtype(tensor: Tensor) -> tuple[torch.dtype | None, ...]:
@@ -71,6 +123,8 @@ def _gradient_dtype(tensor: Tensor) -> tuple[torch.dtype | None, ...]:
 
 
 def _reduce_memory(tensor: Tensor, message: Message) -> Reduced:
+    if wrapper.is_wrapper(tensor):
+        return wrapper.reduce_wrapper(tensor)
     if not tensor.is_cpu and not devices.is_known(tensor):
         return devices.reduce_unknown(tensor, message)
     if tensor.layout in SPARSE:

@@ -11,8 +11,7 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from ..._system import interrupts
-from .. import rehearsal
-from ..table import registered
+from .. import registered, rehearsal
 from . import script
 
 
