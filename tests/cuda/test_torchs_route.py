@@ -135,18 +135,29 @@ def test_a_bare_pickler_gives_the_bytes_that_stock_torch_gives(kind):
 
 
 @with_cuda_tensors
+def test_a_bare_pickler_leaves_out_attributes_and_hooks_and_a_channel_keeps_them():
+    weight = nn.Parameter(ones())
+    weight.weight_loader = abs
+    weight.register_hook(abs)
+    with pytest.warns(TorchShareWarning, match="'weight_loader' and the hook abs, is left out") as caught:
+        message = dumps(weight)
+    assert len(caught) == 1 and b"torchshare" not in message
+    with peer() as receiver:
+        assert receiver.call(lambda _: type(pickle.loads(message))) is nn.Parameter
+        assert receiver.call(lambda _, it: (it.weight_loader, len(it._backward_hooks)), weight) == (abs, 1)
+
+
+@with_cuda_tensors
 def test_a_bare_pickler_keeps_what_torch_would_lose():
     def describe(_, message):
-        named, conjugate, sparse, native = pickle.loads(message)
-        return named.label, conjugate.is_conj(), type(sparse), sparse.requires_grad, native.tolist()
+        conjugate, sparse, native = pickle.loads(message)
+        return conjugate.is_conj(), type(sparse), sparse.requires_grad, native.tolist()
 
     with peer() as receiver:
-        named = ones()
-        named.label = "kept"
         conjugate = torch.tensor([1j]).to("cuda:0").conj()
         sparse = nn.Parameter(torch.eye(2).to_sparse().to("cuda:0"))
-        message = dumps([named, conjugate, sparse, cuda.empty(1).fill_(3)])
-        assert receiver.call(describe, message) == ("kept", True, nn.Parameter, True, [3])
+        message = dumps([conjugate, sparse, cuda.empty(1).fill_(3)])
+        assert receiver.call(describe, message) == (True, nn.Parameter, True, [3])
 
 
 def rebuild_by_name(*arguments):

@@ -5,16 +5,19 @@ from torch import Tensor, UntypedStorage
 
 from .._compat.cuda import was_received
 from .._compat.layouts import buffers
-from .._message import Message
+from .._message import Message, leave_out
 from ..cuda import _allocation, _driver, _ipc, _move, _results, _storages
 from ..errors import TorchShareError
 from . import Reduced
 
+_REMEDY = "Send the tensor through a queue or a pipe to keep it, or pickle tensor.detach()."
 
-def reduce_as_torch_does(tensor: Tensor, message: Message) -> Reduced | None:
-    """Return torch's own pickle of a plain tensor, for a program that has called ForkingPickler itself.
 
-    Such programs pass the bytes to processes that lack torchshare. Returns None in any other case.
+def reduce_as_torch_does(tensor: Tensor, extras: list[str], message: Message) -> Reduced | None:
+    """Return torch's own pickle of a tensor, for a program that has called ForkingPickler itself.
+
+    Such programs pass the bytes to processes that lack torchshare, so the tensor's `extras` are left out,
+    with a warning. Returns None in any other case.
     """
     storages = [buffer.untyped_storage() for buffer in buffers(tensor)]
     for storage in storages:
@@ -25,6 +28,11 @@ def reduce_as_torch_does(tensor: Tensor, message: Message) -> Reduced | None:
         return None  # Torch would copy a nested tensor, and lose a quantized tensor's scale.
     if tensor.layout is not torch.strided and (tensor.requires_grad or type(tensor) is not Tensor):
         return None  # Torch would send a sparse tensor without its class and its `requires_grad`.
+    if extras:
+        what = f"What torch drops from a CUDA {type(tensor).__name__}, here {' and '.join(extras)},"
+        leave_out(what, "ForkingPickler gives torch's own bytes, which load without torchshare", _REMEDY)
+    if tensor._backward_hooks:  # Torch would warn of these again, so it gets an alias that has none.
+        tensor = Tensor._make_subclass(type(tensor), tensor, tensor.requires_grad)
     return _ipc.reduce_tensor(tensor)
 
 

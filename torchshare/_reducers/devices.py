@@ -15,13 +15,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
-from torch.nn import Parameter
 
 from .._compat.layouts import buffers
 from .._compat.torch_names import reductions
+from .._config import options
 from .._message import Message
 from ..errors import TorchShareError
 from . import Reduced
+from .callables import hooks
 
 _KNOWN = ("cpu", "meta", "cuda")
 
@@ -51,17 +52,17 @@ def is_known(tensor: Tensor) -> bool:
 
 
 def reduce_plain(tensor: Tensor, message: Message) -> Any:
-    """Let torch, or the device's library, reduce a tensor that is nothing but its data.
+    """Let torch, or the device's library, reduce an exact Tensor or Parameter.
 
     Returns None if torchshare has to reduce the tensor itself.
     """
-    if type(tensor) not in (Tensor, Parameter) or not _is_only_data(tensor) or message.remote:
+    if message.remote or tensor.is_conj() or tensor.is_neg() or not tensor.is_leaf:
         return None
     if tensor.is_cuda:
         from . import cuda
 
-        return cuda.reduce_as_torch_does(tensor, message)
-    if is_known(tensor):
+        return cuda.reduce_as_torch_does(tensor, _extras(tensor), message)
+    if is_known(tensor) or _extras(tensor):
         return None
     if not message.dry:
         return reductions.reduce_tensor(tensor)
@@ -96,16 +97,15 @@ def reduce_storage(storage: UntypedStorage, message: Message) -> Reduced:
     return (object, ()) if message.dry else reductions.reduce_storage(storage)
 
 
-def _is_only_data(tensor: Tensor) -> bool:
-    return not (
-        tensor.__dict__
-        or tensor._backward_hooks
-        or tensor._post_accumulate_grad_hooks
-        or tensor.is_conj()
-        or tensor.is_neg()
-        or not tensor.is_leaf
-        or getattr(tensor, "grad_dtype", tensor.dtype) is not tensor.dtype
-    )
+def _extras(tensor: Tensor) -> list[str]:
+    """Names what torchshare would send with the tensor, and torch's reducer would drop."""
+    extras = [f"the attribute {name!r}" for name in tensor.__dict__]
+    tables = (tensor._backward_hooks, tensor._post_accumulate_grad_hooks) if options.hooks else ()
+    sent = (hook for table in tables if table for hook in table.values() if hooks.travels(hook))
+    extras += [f"the hook {hooks.name_of(hook)}" for hook in sent]
+    if getattr(tensor, "grad_dtype", tensor.dtype) is not tensor.dtype:
+        extras.append("its grad_dtype")
+    return extras
 
 
 def _is_stock(reducer: Any) -> bool:
