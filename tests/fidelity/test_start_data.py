@@ -113,3 +113,62 @@ def test_what_a_scripts_guard_defines_goes_by_value_and_the_rest_by_name():
 def test_all_that_a_notebook_defines_goes_by_value():
     """Like a notebook, `python -c` has a main module that no child can import."""
     assert run_command([sys.executable, "-c", textwrap.dedent(PROGRAM)]).stdout == "the sender's globals\n"
+
+
+NOTEBOOK = """
+    import functools, multiprocessing, threading, torchshare
+
+    @functools.lru_cache(maxsize=7)
+    def fibonacci(n):
+        return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)
+
+    class Cached:
+        @functools.cache
+        def method(self):
+            return fibonacci(10)
+
+        @functools.cached_property
+        def value(self):
+            return self.method()
+
+    def work(cached, function):
+        print(cached.value, vars(cached), function is fibonacci, function.cache_info().maxsize)
+
+    class Locked(Cached):
+        lock = threading.Lock()
+
+    GUARD = threading.Lock()
+
+    def guarded():
+        with GUARD, Locked.lock:
+            print("entered")
+
+    def closure(held):
+        return lambda: held
+
+    def run(target, *args):
+        process = multiprocessing.get_context("forkserver").Process(target=target, args=args)
+        try:
+            process.start()
+        except TypeError as error:
+            print(error, flush=True)
+        else:
+            process.join()
+
+    multiprocessing.set_forkserver_preload(["torchshare"])
+    run(work, Cached(), fibonacci)
+    run(id, Locked())
+    run(closure(GUARD))
+    Locked.lock = torchshare.Local(threading.Lock)
+    run(guarded)
+    GUARD = torchshare.Local(threading.Lock)
+    run(guarded)
+"""
+
+
+def test_a_notebooks_caches_go_by_value_and_what_cannot_go_raises_in_the_parent():
+    result = run_command([sys.executable, "-c", textwrap.dedent(NOTEBOOK)])
+    cached, *errors, remedied = result.stdout.splitlines()
+    assert (cached, remedied) == ("55 {'value': 55} True 7", "entered"), result.stderr
+    for error, path in zip(errors, ["Locked.lock", "the variable 'held'", "the global 'GUARD'"], strict=True):
+        assert f"It is at {path}" in error and "torchshare.Local(factory)" in error

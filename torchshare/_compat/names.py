@@ -210,5 +210,5 @@ INCIDENTAL = {
     *("_is_full_backward_hook", "_packed_params", "_tensor_name", "_torchdynamo_orig_callable"),
     *("_fds", "_opt_called", "_wrapped_by_lr_sched"),
     *("_target", "_handle_tasks", "_handle_results", "_ExecutorManagerThread", "_pin_memory_loop"),
-    *("_at_fork_reinit", "_get_memory_usage", "_io", "_dynamo"),
+    *("_abc_impl", "_at_fork_reinit", "_get_memory_usage", "_io", "_dynamo"),
 }

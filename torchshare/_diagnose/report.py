@@ -10,7 +10,6 @@ from ..errors import TorchShareError
 from .walk import Location, Walk
 
 _MAX_STEPS_AFTER_FAILURE = 200_000
-_AT = "It is at "
 
 
 class Problem(NamedTuple):
@@ -21,7 +20,7 @@ class Problem(NamedTuple):
 
     def __str__(self) -> str:
         verdict = "would be dropped" if self.dropped and not options.strict else "cannot cross"
-        return f"{self.path} {verdict}: {_sentence(self.cause)} {self.remedy}".rstrip()
+        return f"{self.path} {verdict}: {remedies.sentence(self.cause)} {self.remedy}".rstrip()
 
 
 class Report:
@@ -58,7 +57,7 @@ def add_path(error: Exception, obj: object, message: Message, root: str = "messa
     if (
         isinstance(error, RecursionError | MemoryError)
         or interrupts.comes_from_handler(error)
-        or _AT in str(error)
+        or remedies.has_path(error)
     ):
         return
     walk = Walk(message.part(dry=True), optional=False, steps=_MAX_STEPS_AFTER_FAILURE)
@@ -69,18 +68,8 @@ def add_path(error: Exception, obj: object, message: Message, root: str = "messa
         if (type(found), str(found)) == (type(error), text)
     )
     location = next(locations, None)
-    if location is None or location.parent is None:
-        return
-    addition = f"{_AT}{location.path()}. {_remedy(location, error)}".rstrip()
-    if error.args == (text,):
-        error.args = (f"{_sentence(text)} {addition}",)
-    if addition not in str(error):
-        # The error does not take its text from a single argument, so the path goes into a note.
-        error.add_note(addition)
-
-
-def _sentence(text: str) -> str:
-    return text if text.endswith((".", "!", "?")) else f"{text}."
+    if location is not None and location.parent is not None:
+        remedies.add_path(error, location.path(), _remedy(location, error))
 
 
 def _problem(location: Location, error: Exception, remedy: str | None = None) -> Problem:

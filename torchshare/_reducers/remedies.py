@@ -1,9 +1,13 @@
-"""Chooses the advice for an object that cannot be sent. Each remedy has to work for the object it names."""
+"""Chooses the advice for an object that cannot be sent, and adds it to the error.
+
+Each remedy has to work for the object it names.
+"""
 
 import types
 
 from ..errors import TorchShareError
 
+_AT = "It is at "
 _OTHER_CONTEXT = (
     "It belongs to the fork start method, and the process is started by another. Use torchshare.Queue(), "
     "which suits every start method, in place of a queue. Or make it from "
@@ -45,3 +49,21 @@ def remedy_for(obj: object, error: Exception, *, by_value: bool) -> str:
     if isinstance(obj, types.GeneratorType | types.ModuleType | types.FrameType | types.TracebackType):
         return "Leave it out in __getstate__, and make it again in the receiver."
     return "Wrap it in torchshare.Local(factory), which builds one in each process."
+
+
+def add_path(error: Exception, path: str, remedy: str) -> None:
+    """Says in the error's own text where it arose, and what to do."""
+    text, addition = str(error), f"{_AT}{path}. {remedy}".rstrip()
+    if error.args == (text,):
+        error.args = (f"{sentence(text)} {addition}",)
+    if addition not in str(error):
+        # The error does not take its text from a single argument, so the path goes into a note.
+        error.add_note(addition)
+
+
+def has_path(error: Exception) -> bool:
+    return any(_AT in text for text in (str(error), *getattr(error, "__notes__", ())))
+
+
+def sentence(text: str) -> str:
+    return text if text.endswith((".", "!", "?")) else f"{text}."

@@ -1,10 +1,13 @@
-"""What a function that goes by value may hold: cells, bound methods and weak references."""
+"""What a function that goes by value may hold: cells, bound methods, weak references and caches."""
 
+import functools
 import types
 import weakref
 from typing import Any
 
 from .. import Reduced
+
+CachedFunction: Any = type(functools.cache(len))
 
 
 def reduce_method(method: Any) -> Reduced:
@@ -46,3 +49,19 @@ def make_cell() -> types.CellType:
 
 def fill_cell(cell: types.CellType, state: tuple[Any]) -> None:
     cell.cell_contents = state[0]
+
+
+def reduce_cached_function(function: Any) -> Reduced:
+    """Reduce what `functools.lru_cache` returns. It arrives with an empty cache."""
+    state = {name: value for name, value in vars(function).items() if name != "cache_parameters"}
+    return make_cached_function, (function.__wrapped__, function.cache_parameters()), state
+
+
+def make_cached_function(function: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+def reduce_cached_property(descriptor: "functools.cached_property[Any]") -> Reduced:
+    # On Python 3.11 the descriptor has a lock, which the constructor makes anew.
+    state = {name: value for name, value in vars(descriptor).items() if name != "lock"}
+    return functools.cached_property, (descriptor.func,), state

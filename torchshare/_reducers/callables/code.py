@@ -17,6 +17,7 @@ import pickle
 import sys
 import types
 import weakref
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -28,8 +29,7 @@ from ..._system import interrupts
 from .. import ATOMS, Reduced, rehearsal
 from ..plain import has_name, is_plain, lookup
 from ..table import table_for
-from . import script
-from .closures import reduce_cell, reduce_method, reduce_weak_reference
+from . import closures, script
 from .namespaces import fill_global, global_names, globals_of, is_module, main_globals, submodules, was_filled
 
 _COPIED = ("__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__", "__dict__")
@@ -51,14 +51,22 @@ class ValuePickler(cloudpickle.Pickler):
         table.by_value = True
         # Cloudpickle's own reducers come first in this ChainMap, and those of copyreg after them.
         table.update(cloudpickle.Pickler.dispatch_table.maps[0])
-        table[types.CellType] = reduce_cell
-        table[types.MethodType] = reduce_method
-        table[weakref.ref] = functools.partial(reduce_weak_reference, known)
+        table[types.CellType] = closures.reduce_cell
+        table[types.MethodType] = closures.reduce_method
+        table[functools.cached_property] = closures.reduce_cached_property
+        table[weakref.ref] = functools.partial(closures.reduce_weak_reference, known)
         for cls in [cls for cls in table if cls.__module__ == "_io"]:
             # Cloudpickle would send an open file as a copy of its content, so its reducers for files are
             # removed.
             del table[cls]
         super().__init__(file, protocol)
+
+    def receiver_lacks(self, name: str) -> bool:
+        """Whether the receiver is sure to have no such name in its main module.
+
+        What has that name must then go by value, or fail the send.
+        """
+        return False
 
     def persistent_id(self, obj: Any) -> int | None:
         if id(obj) not in self.known or isinstance(obj, _NOT_BORROWED):
@@ -94,15 +102,16 @@ class ValuePickler(cloudpickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         if type(obj) is types.FunctionType:
             return NotImplemented if _importable(obj) else self._reduce_function(obj)
+        if type(obj) is closures.CachedFunction:
+            by_name = hasattr(obj, "__qualname__") and (_importable(obj) or _script_defines(obj))
+            return NotImplemented if by_name else closures.reduce_cached_function(obj)
         if isinstance(obj, type) and obj.__module__ == "__main__" and has_name(obj):
             return self._reduce_main_class(obj)
         return super().reducer_override(obj)
 
     def _reduce_function(self, function: types.FunctionType) -> Any:
         named = lookup("__main__", function.__qualname__) is function
-        top_level = named and script.defines(
-            vars(sys.modules["__main__"]), function.__qualname__.split(".")[0]
-        )
+        top_level = _script_defines(function)
         attributes = {name: getattr(function, name) for name in _COPIED}
         own_state = attributes, function.__closure__
         if top_level:
@@ -120,6 +129,8 @@ class ValuePickler(cloudpickle.Pickler):
                     value, error = self._as_spare(value) if spare else (value, self.failure_of(value))
                     if error is None:
                         values[name] = value
+                    elif self.needs_global(function, name):
+                        values[name] = function.__globals__[name]  # The pickler meets the error itself.
                     else:
                         lacking[name] = f"{type(error).__name__}: {error}"
         state = _FunctionState(attributes, values, lacking, list(submodules(function.__code__, values)))
@@ -127,6 +138,11 @@ class ValuePickler(cloudpickle.Pickler):
         home = self._home_of(function.__globals__)
         arguments = function.__code__, home, function.__name__, function.__closure__, twin
         return make_function, arguments, state, None, None, fill_function
+
+    def needs_global(self, function: types.FunctionType, name: str) -> bool:
+        """Whether the receiver is sure to fail in `fill_function` unless this global is sent."""
+        in_main = function.__globals__.get("__name__") in script.MAIN
+        return in_main and not _is_method(function) and self.receiver_lacks(name)
 
     def _home_of(self, namespace: dict[str, Any]) -> str | dict[str, Any]:
         """Returns the name of the module that has these globals.
@@ -141,9 +157,32 @@ class ValuePickler(cloudpickle.Pickler):
         if _message.current().dry:
             return int, ()
         make, arguments, state, _, _, fill = super().reducer_override(cls)
-        if self.failure_of((arguments, state)) is not None:
+        may_have_it = not self.receiver_lacks(cls.__qualname__.partition(".")[0])
+        if may_have_it and self.failure_of((arguments, state)) is not None:
             return NotImplemented  # by name, as pickle sends it
         return make_class, (cls.__qualname__, make, arguments), (fill, state), None, None, fill_class
+
+
+class ChildPickler(ValuePickler):
+    """Its receiver is a new spawn or forkserver child, of whose main module the sender knows more."""
+
+    def receiver_lacks(self, name: str) -> bool:
+        return script.child_lacks(name)
+
+    def parts(self, definition: Any) -> Iterator[tuple[str, Any]]:
+        """Yields what has to go with a class or a function, each with its path."""
+        own = getattr(definition, "__qualname__", "function")
+        for name, value in vars(definition).items():
+            if name != "_abc_impl":  # Cloudpickle leaves out the caches of an abstract base class.
+                yield f"{own}.{name}", value
+        if type(definition) is not types.FunctionType:
+            return
+        yield f"a default argument of {own}", (definition.__defaults__, definition.__kwdefaults__)
+        for name, cell in zip(definition.__code__.co_freevars, definition.__closure__ or (), strict=True):
+            yield f"the variable {name!r} that {own} closes over", cell
+        for name in global_names(definition.__code__):
+            if name in definition.__globals__ and self.needs_global(definition, name):
+                yield f"the global {name!r} that {own} uses", definition.__globals__[name]
 
 
 class _Scales(ValuePickler):
@@ -185,6 +224,17 @@ class _FunctionState(NamedTuple):
 
 def _importable(function: types.FunctionType) -> bool:
     return function.__module__ not in script.MAIN and has_name(function)
+
+
+def _script_defines(function: Any) -> bool:
+    """Whether a receiver that imports the main module gets this function under its name."""
+    named = lookup("__main__", function.__qualname__) is function
+    return named and script.defines(vars(sys.modules["__main__"]), function.__qualname__.partition(".")[0])
+
+
+def _is_method(function: types.FunctionType) -> bool:
+    *owners, _ = function.__qualname__.split(".")
+    return bool(owners) and owners[-1] != "<locals>"
 
 
 def _likeness(function: Any, top_level: bool) -> list[Any] | None:
@@ -249,9 +299,8 @@ def fill_function(function: types.FunctionType, state: _FunctionState) -> None:
             importlib.import_module(module)
     # A missing global is an error for a function, but not for a method. A method is sent with its class
     # whether or not it is needed, and may never be called.
-    *owners, _ = function.__qualname__.split(".")
     for name, reason in state.lacking.items():
-        if name not in namespace and (not owners or owners[-1] == "<locals>"):
+        if name not in namespace and not _is_method(function):
             raise pickle.UnpicklingError(
                 f"{function.__qualname__} uses the global {name!r}, which this process lacks and which could "
                 f"not be sent ({reason}). Define it at the top level before the process starts, or wrap it "
