@@ -85,7 +85,7 @@ def test_another_librarys_reducer_is_used_in_either_order():
             import torchshare
 
             assert torchshare.empty(3).is_shared() and torchshare.stats().transport == "heap"
-            del ForkingPickler._extra_reducers[torch.UntypedStorage]
+            assert (ForkingPickler._extra_reducers.pop(torch.UntypedStorage, None) is None) == first
             torchshare.uninstall()
 
         def a_reducer_names_its_parameter_otherwise():
@@ -100,7 +100,8 @@ def test_another_librarys_reducer_is_used_in_either_order():
             "reduce_storage": torch.UntypedStorage,
             "reduce_typed_storage": torch.TypedStorage,
         }
-        for kind, way, first in itertools.product(kinds.items(), ["register", "assign", "patch"], [True, False]):
+        ways = "register", "assign", "patch"
+        for kind, way, first in itertools.product(kinds.items(), ways, [True, False]):
             in_fork(scenario, *kind, way, first)
         in_fork(torch_registers_its_own_again)
         in_fork(a_library_takes_its_reducer_back)

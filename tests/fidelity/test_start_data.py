@@ -140,7 +140,7 @@ NOTEBOOK = """
     GUARD = threading.Lock()
 
     def guarded():
-        with GUARD, Locked.lock:
+        with GUARD.get(), Locked.lock.get():
             print("entered")
 
     def closure(held):

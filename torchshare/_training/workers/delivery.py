@@ -18,8 +18,7 @@ import torch
 
 from ... import _diagnose, _message
 from ..._channels.connections import read_to_load
-from ..._patches import reducers
-from ..._reducers import Reduced
+from ..._reducers import Reduced, storage
 from ..._reducers.callables.by_value import ByValue
 from .protocol import Job, WantsJob
 
@@ -43,7 +42,7 @@ class JobPickler:
             _diagnose.add_path(error, ByValue(self._job), message, root="hogwild()")
             raise
         has_descriptors = descriptors is None or len(descriptors) > descriptors_before
-        has_other_storages = message.route.kept != [] or reducers.storages_go_elsewhere()
+        has_other_storages = message.route.kept != [] or storage.goes_elsewhere()
         if message.pins is not None and not (
             has_descriptors or has_other_storages or torch.cuda.is_initialized()
         ):
