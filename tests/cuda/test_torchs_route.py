@@ -136,13 +136,13 @@ def test_a_bare_pickler_gives_the_bytes_that_stock_torch_gives(kind):
 
 @with_cuda_tensors
 def test_a_bare_pickler_leaves_out_attributes_and_hooks_and_a_channel_keeps_them():
-    weight = nn.Parameter(ones())
-    weight.weight_loader = abs
-    weight.register_hook(abs)
-    with pytest.warns(TorchShareWarning, match="'weight_loader' and the hook abs, is left out") as caught:
-        message = dumps(weight)
-    assert len(caught) == 1 and b"torchshare" not in message
     with peer() as receiver:
+        weight = nn.Parameter(ones())
+        weight.weight_loader = abs
+        weight.register_hook(abs)
+        with pytest.warns(TorchShareWarning, match="'weight_loader' and the hook abs, is left out") as caught:
+            message = dumps(weight)
+        assert len(caught) == 1 and b"torchshare" not in message
         assert receiver.call(lambda _: type(pickle.loads(message))) is nn.Parameter
         assert receiver.call(lambda _, it: (it.weight_loader, len(it._backward_hooks)), weight) == (abs, 1)
 

@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import functools
 import multiprocessing
 import pickle
 import threading
@@ -88,13 +87,18 @@ def test_check_finds_what_is_too_deep():
     assert "RecursionError" in str(torchshare.check(deep))
 
 
+class Misnamed:
+    def __reduce__(self):
+        return "no_such_name"
+
+
 @pytest.mark.parametrize("channel", ["SimpleQueue", "Pipe", "arguments", "Pool", "executor", "manager"])
 @pytest.mark.parametrize(
     ("thing", "kind"), [(LOCK, TypeError), (Picky(), KeyError), (lambda: 0, pickle.PicklingError)]
 )
 def test_a_failed_send_keeps_its_type(channel, thing, kind):
     if channel == "arguments" and kind is pickle.PicklingError:
-        thing = functools.cache(thing)  # A new process would get the bare lambda by value.
+        thing = Misnamed()  # A new process would get the lambda by value.
     with pytest.raises(kind, match=r"model\[0\]\.expert\.thing"):
         CHANNELS[channel](identity, model_with(thing=thing))
 
