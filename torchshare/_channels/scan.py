@@ -140,16 +140,12 @@ def prepare(found: Found, carrier: Any, *, refuse: bool, waits: bool) -> Any:
         for item in group:
             try:
                 if isinstance(item, Tensor):
-                    ours = registered.get(type(item), tensor.reduce_tensor) is tensor.reduce_tensor
+                    ours = tensor.is_ours(type(item))
                     if ours and (heap is None or not native.share_if_plain(heap, item)):
                         tensor.share_ahead(item, may_raise, move)
                 elif isinstance(item, threading.local):
                     thread_locals.append(item)
-                elif (
-                    move
-                    and item.device.type == "cpu"
-                    and registered.get(UntypedStorage) is storage.reduce_storage
-                ):
+                elif move and item.device.type == "cpu" and not storage.goes_elsewhere():
                     storage.make_shared(item)
             except RuntimeError as error:  # Any other than ours is a failure of torch's transport.
                 interrupts.reraise(error)

@@ -28,7 +28,7 @@ from torch import Tensor
 from .. import _diagnose
 from .._heap import family, kept
 from .._message import Message, Route, during, make_reachable, thread
-from .._reducers import arrays, dense, sparse, tensor
+from .._reducers import arrays, dense, sparse, storage, tensor
 from .._reducers.callables import trailer
 from .._reducers.table import Table, registered
 from .._system import interrupts
@@ -79,7 +79,7 @@ def encode(obj: object, route: Route, pickler: Any = ForkingPickler) -> Message:
 
 def encode_plain(obj: object, route: Route) -> Message | None:
     """The message for `obj`, if that is small and its pickling runs no code of the program. Else None."""
-    if route.remote or native is None:
+    if route.remote or native is None or not tensor.is_ours(Tensor):
         return None
     pins = native.new_pins(route.channel, family.home(), _RULES)
     try:
@@ -116,7 +116,8 @@ def new_message(route: Route, table: Table) -> Message:
     message.table = table
     if native is not None:
         message.pins = pins = native.new_pins(route.channel, family.home(), _RULES)
-        if table.get(Tensor, registered.get(Tensor)) is tensor.reduce_tensor and not route.remote:
+        ours = table.get(Tensor, registered.get(Tensor)) is tensor.reduce_tensor
+        if ours and not route.remote and not storage.goes_elsewhere():
             table[Tensor] = pins.reduce
     return message
 
