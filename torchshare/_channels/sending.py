@@ -23,9 +23,10 @@ import pickle
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from .. import _diagnose
+from .._compat import torch_names
 from .._heap import family, kept
 from .._message import Message, Route, during, make_reachable, thread
 from .._reducers import arrays, dense, sparse, storage, tensor
@@ -56,6 +57,12 @@ class Rules(NamedTuple):
     array_parts: Any = scan.ARRAY_PARTS
     registered: Any = registered
     copyreg_table: Any = copyreg.dispatch_table
+    # The extension serves a message only while each of these classes has this reducer in `registered`.
+    usual: Any = (
+        (Tensor, tensor.reduce_tensor),
+        (UntypedStorage, storage.reduce_storage),
+        (torch_names.TypedStorage, storage.TORCH_TYPED_REDUCER),
+    )
 
 
 _RULES = Rules()
@@ -94,7 +101,7 @@ def encode(obj: object, route: Route, pickler: Any = ForkingPickler) -> Message:
 
 def encode_plain(obj: object, route: Route) -> Message | None:
     """The message for `obj`, if that is small and its pickling runs no code of the program. Else None."""
-    if route.remote or native is None or not tensor.is_ours(Tensor):
+    if route.remote or native is None:
         return None
     pins = native.new_pins(route.channel, family.home(), _RULES)
     try:

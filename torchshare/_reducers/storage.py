@@ -18,6 +18,9 @@ if TYPE_CHECKING:
 
 _torch_share = UntypedStorage.share_memory_
 _TORCH_GLOBALS = getattr(torch_names.reductions, "__dict__", None)
+# Torch's own reducer for a TypedStorage, which only passes on the untyped one inside it.
+_typed = registered.get(torch_names.TypedStorage)
+TORCH_TYPED_REDUCER = _typed if getattr(_typed, "__globals__", None) is _TORCH_GLOBALS else None
 
 # If this process holds no block, uninstall() leaves a function here. It is called when the first block
 # arrives, and installs the patches that keep torch from copying a storage out of the heap.
@@ -31,7 +34,6 @@ def goes_elsewhere() -> bool:
     """
     if registered.get(UntypedStorage) is not reduce_storage:
         return True
-    # Torch's own reducer for a TypedStorage only passes on the untyped one inside it.
     typed = registered.get(torch_names.TypedStorage)
     return hasattr(torch, "TypedStorage") and getattr(typed, "__globals__", None) is not _TORCH_GLOBALS
 

@@ -18,7 +18,8 @@ struct PinsObject {
 };
 
 enum Rule {
-  kMakePlain, kMakeSparse, kDenseOpening, kSparseOpening, kReduceTensor, kActions, kArrayParts, kRegistered, kCopyregTable
+  kMakePlain, kMakeSparse, kDenseOpening, kSparseOpening, kReduceTensor, kActions, kArrayParts, kRegistered,
+  kCopyregTable, kUsual
 };
 
 PyObject* rule(const PinsObject* self, Rule which) { return PyTuple_GetItem(self->rules, which); }
@@ -105,8 +106,11 @@ PyObject* pins_reduce(PinsObject* self, PyObject* tensor) {
 PyObject* pins_dumps_plain(PinsObject* self, PyObject* root) {
   return entry([&] {
     PyObject* registered = rule(self, kRegistered);
-    // A reducer that another library has registered for tensors has to be called.
-    if (PyDict_GetItem(registered, torch().tensor_type) != rule(self, kReduceTensor)) Py_RETURN_NONE;
+    // A reducer that another library has registered for tensors or storages has to be called.
+    for (Py_ssize_t at = 0; at < PyTuple_Size(rule(self, kUsual)); ++at) {
+      PyObject* pair = PyTuple_GetItem(rule(self, kUsual), at);
+      if (PyDict_GetItem(registered, PyTuple_GetItem(pair, 0)) != PyTuple_GetItem(pair, 1)) Py_RETURN_NONE;
+    }
     const PlainPickler::Rules rules{rule(self, kActions), rule(self, kArrayParts), registered, rule(self, kCopyregTable),
                                     rule(self, kDenseOpening), rule(self, kSparseOpening), reduce_plain, self};
     return PlainPickler::dumps(root, rules).release();
