@@ -16,7 +16,8 @@ PARALLEL = """
         def in_fork_from_c(function):
             child = ctypes.PyDLL(None).fork()
             if child == 0:
-                ctypes.pythonapi.PyOS_AfterFork_Child()
+                if sys.version_info < (3, 13):  # Later versions abort unless their hooks ran before.
+                    ctypes.pythonapi.PyOS_AfterFork_Child()
                 signal.alarm(60)
                 function()
                 os._exit(0)

@@ -318,3 +318,35 @@ def test_what_a_child_held_comes_back_when_it_is_joined():
         pool.join()
         assert resident() < 1 << 20 or not torchshare._heap.family.home().can_punch()
     """)
+
+
+@needs_heap
+def test_a_storage_that_arrives_again_outlives_the_tensor_that_had_it():
+    """Before torch 2.10 a tensor can own its storage's Python object, and frees it without the GIL."""
+    result = run_script("""
+        import pickle, queue, sys, threading, torch, torchshare
+        from multiprocessing.reduction import ForkingPickler
+
+        tensor = torch.ones(3, dtype=torch.uint8)
+        storage = pickle.loads(ForkingPickler.dumps(tensor.untyped_storage()))
+        del tensor
+        assert storage.tolist() == [1] * 3
+
+        def drop_all():
+            while doomed.get() is not None:
+                pass
+
+        sys.setswitchinterval(1e-6)
+        doomed = queue.SimpleQueue()
+        threading.Thread(target=drop_all).start()
+        try:
+            for number in range(20_000):
+                tensor = torch.tensor(number)
+                data = ForkingPickler.dumps(tensor)
+                doomed.put(tensor)
+                del tensor
+                assert pickle.loads(data).item() == number
+        finally:
+            doomed.put(None)
+    """)
+    assert result.stderr == ""

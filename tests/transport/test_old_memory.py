@@ -78,7 +78,7 @@ def test_an_export_of_torchs_own_memory_stays_readable(share, export):
     tensor.add_(1)
     assert settled().kept_bytes == before + 4 * MIB
     churn = [torch.zeros(MIB) for _ in range(4)]
-    values = torch.from_dlpack(exported)
+    values = exported if isinstance(exported, numpy.ndarray) else torch.from_dlpack(exported)
     assert (values == 5).all() and (tensor == 6).all() and churn
 
 

@@ -1,5 +1,7 @@
 """Tensors from another program's heap: forwarding them, and letting go of that heap."""
 
+from pathlib import Path
+
 import pytest
 
 from tests.support import in_namespace, needs_heap, run_script
@@ -185,4 +187,6 @@ for ours, theirs in pipes:
 for ours, _ in pipes:
     ours.send(None)
 """
+    if "libomp" in Path("/proc/self/maps").read_text():
+        pytest.skip("LLVM's OpenMP aborts in a child whose pid is not its pid in /proc")
     run_script(STRANGERS + source, prefix=in_namespace("--mount", "nsenter --pid=/proc/self/ns/pid true"))

@@ -74,6 +74,7 @@ NEEDS: dict[str, list[Name | Field]] = {
         _REGISTERED_REDUCERS,
         Name("torch", "UntypedStorage._cdata"),
         Name("torch", "UntypedStorage._get_shared_fd"),
+        Name("torch", "UntypedStorage._new_with_weak_ptr"),
         Name("torch._C", "StorageBase.is_shared"),
     ],
     "native tensors": [

@@ -16,9 +16,9 @@ from torch.autograd import forward_ad
 
 from .._system.extension import native
 from . import probes
-from .storages import swap
+from .storages import revive, swap
 
-__all__ = ["Tensor", "forward_ad", "swap"]
+__all__ = ["Tensor", "forward_ad", "revive", "swap"]
 
 from_dlpack = probes.find("torch._C", "_from_dlpack", torch.from_dlpack)
 # Torch's own methods, which run no Python code. The import replaces some of those of the subclasses.

@@ -37,7 +37,12 @@ PyObject* block_in(PyObject* attributes, PyObject* storage) {
   return block && as_hold(block)->hold.address == address_now(storage) ? block : nullptr;
 }
 
-Owned storage_now(HoldObject* block) { return block->wrapper ? call(block->wrapper) : Owned::borrow(Py_None); }
+// The block's one storage, or None if it has none that lives.
+Owned storage_now(HoldObject* block) {
+  Owned storage = block->wrapper ? call(block->wrapper) : Owned::borrow(Py_None);
+  if (storage == Py_None || torch().revive == Py_None) return storage;
+  return call(torch().revive, attribute(storage, NAME("_cdata")));
+}
 
 // `reference` is a weak reference to the storage that has these attributes.
 void tie(HoldObject* block, PyObject* attributes, Owned reference) {

@@ -16,7 +16,7 @@ std::vector<uint64_t> numbers_in(PyObject* tuple) {
 Torch* load_torch() {
   const Owned module(PyImport_ImportModule("torchshare._compat.tensors"));
   const auto get = [&](const char* name) { return Owned(PyObject_GetAttrString(module, name)).release(); };
-  return new Torch{get("Tensor"), get("forward_ad"), get("from_dlpack"), get("swap"),
+  return new Torch{get("Tensor"), get("forward_ad"), get("from_dlpack"), get("swap"), get("revive"),
                    get("untyped_storage"), get("data_ptr"), get("nbytes"), get("shared_by_torch"), get("resizable"),
                    get("DLPACK_TYPES"), get("SPARSE_LAYOUTS"), integer(get("COUNT_AT")),
                    numbers_in(get("OFFSETS")), numbers_in(get("DENSE_KEYS")), numbers_in(get("SPARSE_KEYS"))};

@@ -8,7 +8,7 @@
 namespace torchshare::python {
 
 struct Torch {
-  PyObject *tensor_type, *forward_ad, *from_dlpack, *swap;
+  PyObject *tensor_type, *forward_ad, *from_dlpack, *swap, *revive;
   PyObject *untyped_storage, *data_ptr, *nbytes, *is_shared, *resizable;
   PyObject *dlpack_types, *sparse_layouts;
   int64_t count_at;  // -1 if the probe failed
