@@ -285,6 +285,7 @@ if step == 1:  # the builder exits before the third program asks
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transport", ["heap", "torch"])
 def test_programs_that_were_started_separately_have_one_copy(name, transport, tmp_path):
     (tmp_path / "program.py").write_text(_PROGRAM)

@@ -15,6 +15,7 @@ import pytest
 from ..support import ROOT, TIMEOUT, eventually, run_command
 
 
+@pytest.mark.slow
 def test_the_workers_of_a_frozen_data_set_stay_smaller():
     output = run_command([sys.executable, ROOT / "examples/million_records.py", "200000"]).stdout
     frozen, plain = [max(map(int, sizes)) for sizes in re.findall(r"200,000 .* (\d+) and (\d+) MiB", output)]

@@ -120,6 +120,7 @@ def stock_pickle_takes(payload):
         return False
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrap", [lambda x: [x], lambda x: {"inner": x}, Node, in_module])
 def test_a_payload_as_deep_as_stock_pickle_takes(wrap):
     depth = 0

@@ -66,6 +66,7 @@ def train(rank, layout, same_entries):
     return seen, model.gain.tolist(), model.matrix.layout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("same_entries", [True, False])
 @pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr, torch.sparse_bsr], ids=str)
 def test_rank_zeros_buffer_is_used_at_each_step(on_ranks, layout, same_entries):

@@ -192,6 +192,7 @@ def backward_twice(model):
         model(torch.ones(1)).sum().backward()
 
 
+@pytest.mark.slow
 def test_optimizers_in_a_closure_step_the_shared_parameters(peer):
     layer = identity_layer()
     optimizers = {p: torch.optim.SGD([p], lr=0.25) for p in layer.parameters()}

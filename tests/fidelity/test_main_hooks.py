@@ -151,6 +151,7 @@ def test_top_level_globals_and_defaults_are_the_receivers_own_and_are_not_moved(
     run_script(source, method)
 
 
+@pytest.mark.slow
 def test_a_worker_that_was_forked_before_a_top_level_definition_gets_a_copy():
     run_script("""
         import multiprocessing as mp, torch, torchshare

@@ -17,6 +17,7 @@ from tests.support import TIMEOUT, eventually, needs_heap, run_script
 pytestmark = needs_heap
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [plain, hooked])
 @pytest.mark.parametrize("count", [1, 2])
 def test_an_interrupt_at_every_point_of_a_put(make, count, blocks):
@@ -107,6 +108,7 @@ def test_quick_loads_may_be_interrupted_any_number_of_times():
     assert q.get().tolist() == [1, 1] and q.get() == "next"
 
 
+@pytest.mark.slow
 def test_an_item_that_never_loads_in_time_is_dropped_with_a_warning():
     result = run_script("""
         import contextlib, signal, time, torchshare

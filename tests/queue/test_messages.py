@@ -169,6 +169,7 @@ def test_another_program_uses_both_ends_and_its_tensors_can_be_sent_on():
     assert (result.stdout, result.stderr) == ("[2.0, 2.0, 2.0] 100000.0 0\n", "")
 
 
+@pytest.mark.slow
 def test_it_works_after_uninstall():
     script = """
         import torch, torchshare

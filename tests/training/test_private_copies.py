@@ -80,6 +80,7 @@ def clipping_optimizer(model):
     return optimizer
 
 
+@pytest.mark.slow
 @START_METHODS
 @pytest.mark.parametrize("place", ["argument", "list", "closure", "attribute"])
 def test_an_optimizer_is_shared_with_its_hooks_wherever_the_function_finds_it(place, start_method):

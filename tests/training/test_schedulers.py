@@ -163,6 +163,7 @@ def test_a_monitor_that_only_looks_changes_nothing():
     assert_same_weights(model, plain[0])
 
 
+@pytest.mark.slow
 @START_METHODS
 @pytest.mark.parametrize("scheduled", [False, True])
 def test_what_the_monitor_changes_reaches_every_worker_at_its_next_step(scheduled, start_method):

@@ -257,6 +257,7 @@ def test_start_up_tickets_go_with_a_child_that_never_loads_them(method):
     assert run(multiprocessing.get_context(method), identity, [DiesOnArrival(), sample()]) == 3
 
 
+@pytest.mark.slow
 def test_start_up_tickets_outlive_the_parent():
     source = """
         import os, sys, time, torch, torch.multiprocessing as mp, torchshare

@@ -193,6 +193,7 @@ def test_tensors_go_by_value_to_another_host():
     run_script(source, prefix=in_namespace("--net"))
 
 
+@pytest.mark.slow
 def test_a_backlog_on_torchs_transport_spends_no_descriptors():
     source = """
         import concurrent.futures, multiprocessing, resource, torch, torchshare
