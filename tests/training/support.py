@@ -91,11 +91,16 @@ def source(code):
     return [sys.executable, "-c", textwrap.dedent(code)]
 
 
+def _without_gloo(output):
+    """Torch 2.8 prints a line for each process group."""
+    return "".join(line for line in output.splitlines(True) if not line.startswith("[Gloo]"))
+
+
 def finish(process):
     output, errors = process.communicate(timeout=WAIT_S)
     assert process.returncode == 0, errors
-    return output
+    return _without_gloo(output)
 
 
 def output_of(command, **options):
-    return run_command(command, timeout=WAIT_S, **options).stdout
+    return _without_gloo(run_command(command, timeout=WAIT_S, **options).stdout)

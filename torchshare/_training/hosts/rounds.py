@@ -48,7 +48,7 @@ class Hosts:
         if self.rank < 0:
             raise ValueError(f"Rank {dist.get_rank()} is not in the group. {_ONE_RANK_A_HOST}")
         self.count = dist.get_world_size(group)
-        self._group = group
+        self._group = dist.group.WORLD if group is None else group
         self._interval = interval
         self._device = "cpu" if "cpu:" in dist.get_backend_config(group) else "cuda"
         self._monitor: Monitor | None = None  # None while this host has no workers to look after
