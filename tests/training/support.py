@@ -92,7 +92,7 @@ def source(code):
 
 
 def _without_gloo(output):
-    """Torch 2.8 prints a line for each process group."""
+    """Some versions of torch print a line for each process group."""
     return "".join(line for line in output.splitlines(True) if not line.startswith("[Gloo]"))
 
 

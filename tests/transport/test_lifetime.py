@@ -343,7 +343,7 @@ def test_a_storage_that_arrives_again_outlives_the_tensor_that_had_it():
         try:
             for number in range(20_000):
                 tensor = torch.tensor(number)
-                data = ForkingPickler.dumps(tensor)
+                data = bytes(ForkingPickler.dumps(tensor))
                 doomed.put(tensor)
                 del tensor
                 assert pickle.loads(data).item() == number
