@@ -12,6 +12,7 @@ import torch.distributed as dist
 from ._data.named import share_by_name
 from ._data.parcels import Parcel, pack
 from ._reducers.callables.by_value import ByValue
+from ._system import allocator
 from .errors import TorchShareError, WorkerError
 
 __all__ = ["per_host"]
@@ -100,6 +101,7 @@ def _build_and_send(build: Callable[[], _T], receivers: list[int], sent: list[Pa
         while waiting:
             sent.append(pack(ByValue(result)))
             dist.send_object_list([sent[-1]], waiting.pop())
+        allocator.return_freed_memory()
         return result
     finally:
         for receiver in waiting:

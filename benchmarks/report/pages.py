@@ -77,8 +77,9 @@ def latency(results: Results) -> list[str]:
 
 def queue(results: Results) -> list[str]:
     timed = [row for row in results.select("queue") if row.values("torchshare.Queue")]
+    names = {"core_share": "share of a core for a waiting process", "queue_bytes": "memory"}
     others = [
-        [row.title, figure_range(row, peer, figure)]
+        [f"{row.title}: {names[figure]}", figure_range(row, peer, figure)]
         for row in results.select("queue")
         if row not in timed
         for peer in row.peers

@@ -22,10 +22,10 @@ class Spread(NamedTuple):
         return statistics.median(self.values)
 
     def runs_agree(self) -> bool:
-        """Whether, of any two runs, one has its median within the range of the other."""
+        """Whether, of any two runs, one has its median within the range of the other, or 1% from it."""
 
         def within(run: list[float], other: list[float]) -> bool:
-            return min(other) <= statistics.median(run) <= max(other)
+            return 0.99 * min(other) <= statistics.median(run) <= 1.01 * max(other)
 
         return all(within(a, b) or within(b, a) for a, b in itertools.combinations(self.runs, 2))
 

@@ -321,3 +321,18 @@ def test_in_a_group_a_rank_that_dies_leaves_nothing_pinned(monkeypatch):
     with pytest.raises(RuntimeError, match="closed by peer"):
         per_host(lambda: torch.ones(1000))
     assert settled().used_bytes == before
+
+
+@needs_heap
+@pytest.mark.parametrize("name", [None, uuid.uuid4().hex], ids=["in a group", "by name"])
+def test_the_builder_keeps_no_private_copy_in_the_allocator(name):
+    result = run_script(f"""
+        import torch, torchshare
+        from benchmarks.processes import proc_bytes
+
+        torch.empty(7 << 20)  # Once this is freed, glibc takes smaller buffers from its own heap.
+        before = proc_bytes("self/status", "RssAnon")
+        model = torchshare.per_host(lambda: [torch.ones(1 << 20) for _ in range(25)], name={name!r})
+        print(proc_bytes("self/status", "RssAnon") - before)
+    """)
+    assert int(result.stdout) < 20 << 20

@@ -12,7 +12,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from .._system import forks
+from .._system import allocator, forks
 from ..errors import TorchShareError
 from . import parcels, rendezvous, snapshot
 from .snapshot import Snapshot
@@ -72,6 +72,7 @@ def _build(build: Callable[[], Any], name: str, listener: socket.socket) -> None
     try:
         value = build()
         _keep(name, value, snapshot.take(value), listener)
+        allocator.return_freed_memory()
     finally:
         _building.discard(task)
 
