@@ -27,10 +27,10 @@ class Ratio(NamedTuple):
     """One peer's figure divided by another's, in each round. It may have a target."""
 
     title: str
-    over: Sequence[str]  # the peers above the line; the smallest of their figures counts
-    under: str  # the peer below the line
+    over: Sequence[str]  # the peers of the numerator; the smallest of their figures counts
+    under: str  # the peer of the denominator
     figure: str = "seconds"
-    under_figure: str = ""  # the figure below the line, if it is another one
+    under_figure: str = ""  # the figure of the denominator, if it differs from the numerator's
     at_least: float | None = None
     at_most: float | None = None
 

@@ -22,7 +22,7 @@ class Spread(NamedTuple):
         return statistics.median(self.values)
 
     def runs_agree(self) -> bool:
-        """Whether, of any two runs, one has its median within the range of the other, or 1% from it."""
+        """Whether in every pair of runs, one has its median within the range of the other, or 1% from it."""
 
         def within(run: list[float], other: list[float]) -> bool:
             return 0.99 * min(other) <= statistics.median(run) <= 1.01 * max(other)

@@ -113,7 +113,7 @@ class Chain:
         for place, process in enumerate(self.processes):
             kills += join(process, (0, -9) if place in victims else (0,)) == -9
         for number, link in list(enumerate(self.links))[victim or 0 :]:
-            # A queue's put is complete only once its feeder has written, which a killed sender never tells.
+            # A killed sender may have put messages on a Queue that its feeder had not yet written.
             if link.received[0] < link.sent[0] and not (link.queue and number == victim):
                 raise Failure(f"{link.sent[0]} messages were sent, and {link.received[0]} arrived")
         return kills

@@ -31,7 +31,7 @@ class Crowd:
         self._serials = shared_numbers(_PRODUCERS)  # No serial is given twice, even if its put was cut short.
         self._sent = [mmap.mmap(-1, _MOST_MESSAGES) for _ in range(_PRODUCERS)]
         self._received = [mmap.mmap(-1, _MOST_MESSAGES) for _ in range(_PRODUCERS)]
-        # By place: the messages so far, and how many a consumer may have taken without entering them yet.
+        # For each process: its messages so far, and how many a consumer may have taken but not yet recorded.
         self._counts, self._in_hand = (shared_numbers(_PRODUCERS + _CONSUMERS) for _ in range(2))
         self._stopping = shared_numbers(_PRODUCERS + _CONSUMERS)
         self._excused = 0

@@ -1,4 +1,5 @@
-"""What torchshare does to multiprocessing's channels. sending.py opens with the way of a message.
+"""What torchshare does to multiprocessing's channels. sending.py states how a message is sent.
 
-A function that `_patches/channels.py` names takes the stock attribute and returns its replacement.
+`_patches/channels.py` names functions of this folder. Each takes the stock attribute and returns the
+replacement for it.
 """

@@ -38,7 +38,7 @@ class End:
 
     def __init__(self, hold: Hold, descriptor: int) -> None:
         self.hold = hold
-        self.loads_at_once = False  # Whoever reads bytes from this end loads them before it is closed.
+        self.loads_at_once = False  # True if the bytes read from this end are loaded before it is closed.
         _ends[descriptor] = self
 
 
@@ -74,7 +74,7 @@ def send(stock: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
 
 
 def send_by(stock: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
-    """For a `send` that pickles and writes in a way of its own. Its pickler is told the route."""
+    """Wraps a `send` that pickles and writes in its own way, so that the reducers know the route."""
 
     def send(self: Any, obj: object) -> None:
         with _message.during(Message(routes.of(self))):
@@ -120,7 +120,7 @@ def read_to_load(reader: Any) -> bytes:
 
 
 def receiving_bytes(stock: Callable[..., Any]) -> Callable[..., Any]:
-    """Bytes may be loaded long after their channel is closed, so its tickets have to outlive it."""
+    """The program may load these bytes long after it closes the channel, so their tickets are kept."""
 
     def receive(self: Any, *args: Any, **kwargs: Any) -> Any:
         end = getattr(self, END, None)
@@ -133,7 +133,7 @@ def receiving_bytes(stock: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def send_handle(stock: Callable[..., None]) -> Callable[..., None]:
-    """A descriptor inside a socket is open in no process, so its channel would look closed."""
+    """A descriptor in transit is open in no process. Its channel would look closed, so keep its tickets."""
 
     def send_handle(conn: Any, handle: int, destination_pid: int) -> None:
         if (end := _ends.get(handle)) is not None:
@@ -171,7 +171,7 @@ def reduce_connection(conn: Any) -> Reduced:
 
 
 def get_state(_: object) -> Callable[[Any], Any]:
-    """For pickle and copy, which take the descriptor's number and nothing else."""
+    """Leaves our attributes out, so that pickle and copy treat a connection as on stock Python."""
     return lambda self: {name: value for name, value in vars(self).items() if name not in (END, ROUTE)}
 
 

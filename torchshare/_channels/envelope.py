@@ -1,9 +1,9 @@
 """The envelope, in which a failure reaches the process that has to raise it.
 
-A feeder thread and a pool's worker have nobody to raise an error to, and a pool or a DataLoader that cannot
-load a message would wait for it for ever. An envelope holds a label, such as the number of a task, and
-either an error or a pickle. Opening it gives the pickle's object, or else a stand-in that delivers the error
-in the way that the channel's reader expects.
+A feeder thread or a pool's worker that cannot pickle a message has no caller to raise the error to. A pool or
+a DataLoader that cannot load a message would wait for it for ever. An envelope serves both cases. It holds a
+label, such as the number of a task, and either an error or a pickle. Opening it gives the pickle's object, or
+else a stand-in that delivers the error in the way that the channel's reader expects.
 """
 
 import functools
@@ -109,7 +109,7 @@ def _wrapped(error: Any, where: str = "while receiving a batch") -> Any:
 class Cargo(NamedTuple):
     """What a queue's pipe carries."""
 
-    labels: int  # How many leading items of a message tell its reader what it answers.
+    labels: int  # How many items at the start of a message form its label, such as a task's number.
     pack: Callable[[Exception, Any], object]  # Gives the failure to send for an object, or None to raise.
     stand_in: Callable[[Any], tuple[Any, ...]]  # Gives the items that follow the label, for a failure.
 

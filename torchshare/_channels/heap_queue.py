@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 _T = TypeVar("_T")
 
-_LARGEST = 2**31 - 1  # It is more messages than a heap can have.
+_LARGEST = 2**31 - 1  # A cap for counts that go to the extension. No heap can hold this many messages.
 
 
 class Transport(Protocol):
@@ -49,7 +49,7 @@ class Transport(Protocol):
     def get(self, timeout: float | None, /) -> Any: ...
     def get_many(self, most: int, timeout: float | None, /) -> list[Any]: ...
     def size(self) -> int:
-        """Also counts what this object has taken and keeps for its next get, which takes up no room."""
+        """The number of items. It includes those that this object has taken and keeps for its next get."""
 
     def is_full(self) -> bool: ...
     def hold(self) -> Hold | None:
@@ -84,7 +84,8 @@ class Queue(Generic[_T]):
             self._transport, self._route = place, Route()
         else:
             self._transport = native.open_queue(place, ForkingPickler, _is_interrupt)
-            # An outsider's large arrays stay in the body, which outlives it. A block of its own heap may not.
+            # A sender from another family leaves large arrays in the pickle, which is stored in the queue's
+            # heap. A block for them would be in the sender's heap, which may end before they are read.
             self._route = Route(place.name(), cargo="objects" if place.heap is family.home() else None)
         self._maxsize, self._closed = maxsize, False
 
@@ -206,8 +207,9 @@ def _is_interrupt(error: BaseException) -> bool:
         return True
     if not isinstance(error, KeyboardInterrupt):
         return False
-    # Python's own handler of Ctrl-C leaves no frame. Its exception differs from the item's in that it does
-    # not begin at a `raise` statement, unless the item has caught it and raised another.
+    # Python's own handler of Ctrl-C leaves no frame. But its KeyboardInterrupt does not begin at a `raise`
+    # statement, as one from the item's code would. If the item caught it and raised another, it is the
+    # context of that one.
     while entry.tb_next is not None:
         entry = entry.tb_next
     began_at_raise = entry.tb_frame.f_code.co_code[entry.tb_lasti] == dis.opmap["RAISE_VARARGS"]

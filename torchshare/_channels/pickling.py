@@ -14,7 +14,7 @@ from . import sending
 
 def init(stock: Callable[..., None]) -> Callable[..., None]:
     def __init__(self: Any, file: Any, protocol: int | None = None, /, *rest: Any, **named: Any) -> None:
-        # A message goes through a buffer, since its trailer changes its last byte.
+        # The pickle goes to a buffer first, since appending the trailer of hooks rewrites its last byte.
         self._torchshare_files = io.BytesIO(), file.write
         stock(self, self._torchshare_files[0], protocol, *rest, **named)
         table = table_for(protocol)
@@ -54,8 +54,8 @@ def _message_for(table: Any) -> Message:
         message = outer.part(dry=True)
         message.table = table
         return message
-    # A message without a table is a channel's, which has called a pickler that the program gave it. Inside
-    # a reducer, the bytes go wherever that puts them.
+    # If the outer message has no table, a channel has called a pickler that the program gave it, and this
+    # dump takes that channel's route. Otherwise the program or a reducer gets the bytes, and has no route.
     for_channel = outer is not None and outer.table is None
     return sending.new_message(outer.route if outer and for_channel else BARE, table)
 

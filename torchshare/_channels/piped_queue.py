@@ -102,7 +102,8 @@ class PipedTransport:
         self.pipe = _Pipe(maxsize, ctx=multiprocessing.get_context("spawn"))
         self._maxsize = maxsize
         self._closed = False
-        # How many of the counted messages a get has waited for in vain. Their producer may have exited.
+        # How many messages count in qsize(), but did not come while a get waited. Their producer may have
+        # exited, so later gets do not wait past their time-out for them.
         self._overdue = 0
         # By pid: what get_many has taken and has not returned.
         self._kept: dict[int, collections.deque[Any]] = {}

@@ -37,7 +37,8 @@ def applying(stock: Method) -> Method:
 
 def mapping(stock: Method) -> Method:
     def map_(self: Any, func: Any, iterable: Any, *rest: Any, **named: Any) -> Any:
-        # Only these are sure to yield all that they hold. A dict yields keys, and a DataLoader batches.
+        # Only these classes are scanned, since iterating them yields all that they hold. A dict yields only
+        # its keys, and a DataLoader yields batches in place of its data set.
         items = iterable if type(iterable) in (list, tuple, Tensor) else None
         return stock(self, _ready(self, func, items), iterable, *rest, **named)
 

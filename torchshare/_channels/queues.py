@@ -2,7 +2,8 @@
 
 As on stock Python, `Queue.put` runs none of the program's pickling code, and never waits for the pipe. But
 handing the GIL to the feeder and back costs more than all the rest of a small send. So `put` encodes a
-message itself where nobody can tell, and writes it if the feeder is idle and the pipe has room.
+message itself if that is small and runs no code of the program. It also writes the message, if the feeder is
+idle and the pipe has room.
 
 A method that another library wrapped before the import is still called. Its messages then take the standard
 library's way to the pipe, and are pickled by torchshare's reducers all the same.
@@ -28,7 +29,8 @@ from .scan import BUDGET, actions, prepare, scan
 
 Method = Callable[..., Any]
 
-# A backlog holds references to its objects, as on stock Python. A pickle of each could be far larger.
+# Once this many items wait for the feeder, `put` stops encoding and queues the objects themselves, as stock
+# Python does. Their pickles could take far more memory.
 _MOST_ENCODED_AHEAD = 16
 _ROUTE = "_torchshare_route"
 
@@ -41,7 +43,8 @@ def put(stock: Method) -> Method:
     counts_tasks = not wrapped and stock.__qualname__.startswith("JoinableQueue")
 
     def put(self: Any, obj: Any, block: bool = True, timeout: float | None = None) -> None:
-        # A queue with a way of its own to fail, such as an executor's or loky's, is left to it.
+        # A queue that handles pickling errors in its own way, such as an executor's or loky's, keeps the
+        # stock `put`.
         if wrapped or self._closed or self._on_queue_feeder_error is not REPORTS_BY_PRINTING:
             return stock(self, obj, block, timeout)
         if native is None:
@@ -71,7 +74,10 @@ def put(stock: Method) -> Method:
 
 
 def _route_if_standard(queue: Any) -> Route | None:
-    """The answer is remembered once the feeder runs, which reads the queue's attributes only at its start."""
+    """The queue's route, or None if the program has changed how the queue writes.
+
+    The answer is remembered once the feeder runs, since that reads the queue's attributes only at its start.
+    """
     writer = queue._writer
     if type(queue) not in (Queue, JoinableQueue) or not routes.is_standard(writer):
         return None
@@ -143,8 +149,8 @@ def simple_get(stock: Method) -> Method:
     return get
 
 
-# A get() that raises has used up an item, and join() would wait for it for ever. So get() marks it done
-# itself, and forgives the thread a task_done() for it.
+# A get() that raises has used up an item, and join() would wait for it for ever. So get() marks the item
+# done itself. The program may still call task_done() for it, so that thread's next such call is ignored.
 _forgiven = threading.local()
 
 

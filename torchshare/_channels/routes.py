@@ -25,14 +25,17 @@ def are_untouched(methods: tuple[Any, ...]) -> bool:
 
 
 def is_untouched(method: Any) -> bool:
-    """Whether it is the standard library's or torchshare's. A wrapper may copy a name, but not globals."""
+    """Whether the method is the standard library's or torchshare's.
+
+    Its globals tell, since a wrapper may copy the name and the module of the function that it wraps.
+    """
     function = getattr(method, "__func__", method)
     home = function.__globals__.get("__name__", "") if type(function) is FunctionType else ""
     return home.startswith(("multiprocessing.", "torchshare."))
 
 
 def is_standard(connection: Any) -> bool:
-    """Whether the extension may write and read its descriptor, since no code of the program would."""
+    """Whether the program has replaced none of its methods, so that the extension may use its descriptor."""
     plain = (
         native is not None and type(connection) is Connection and vars(connection).keys().isdisjoint(_NAMES)
     )
@@ -72,7 +75,7 @@ def _peer_is_remote(writer: Any) -> bool:
             own, peer = view.getsockname()[0], view.getpeername()[0]
         finally:
             view.detach()
-            os.set_blocking(descriptor, blocking)  # A default time-out has changed it.
+            os.set_blocking(descriptor, blocking)  # socket() changes this if a default time-out is set.
     except OSError as error:  # The send itself will say what is wrong.
         interrupts.reraise(error)
         return False

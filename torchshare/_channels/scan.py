@@ -1,8 +1,9 @@
 """Finds the tensors in a message that a queue or a pool will pickle on another thread.
 
-The sending thread moves the storages now, so that no other thread swaps memory under an operation that
-it starts next. The scan is bounded and runs no user code. It opens lists, tuples and dicts, and the
-attributes of modules and other objects that pickle in the default way: all that it finds will be sent.
+The sending thread moves their storages at once. If the other thread did, it could swap memory that the
+sending thread is computing with. The scan is bounded and runs no user code. It opens only lists, tuples and
+dicts, and the attributes of modules and other objects that pickle in the default way. So it finds nothing
+that will not be sent.
 """
 
 import abc
@@ -29,7 +30,7 @@ SKIP, REPORT, OPEN_ITEMS, OPEN_ATTRIBUTES, MEASURE = range(5)
 PLAIN = 8  # It is added to the action of a class whose pickling runs no code of the program.
 BUDGET = 1 << 17  # The most objects that one scan looks at.
 
-# What is within lists, tuples and dicts alone, and what is behind attributes.
+# What a scan has reached through lists, tuples and dicts alone, and what it has reached through an attribute.
 Found = tuple[Sequence[Any], Sequence[Any]]
 
 _PICKLING = ("__reduce_ex__", "__reduce__", "__getstate__", "__getnewargs__", "__getnewargs_ex__")
@@ -93,7 +94,7 @@ def _is_plain(cls: Any, action: int) -> bool:
 
 
 def scan_in_python(root: object, actions: Mapping[type, int], budget: int) -> Found:
-    """The twin of csrc/python/scan.cpp."""
+    """Does what csrc/python/scan.cpp does, for when the extension is missing."""
     found: tuple[list[Any], list[Any]] = [], []
     opened: list[tuple[Any, bool]] = [((root,), False)]
     seen: dict[int, object] = {}

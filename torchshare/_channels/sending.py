@@ -69,7 +69,7 @@ _RULES = Rules()
 _loads, _dump = pickle.loads, pickle.Pickler.dump
 _PICKLER = vars(ForkingPickler)
 _methods_of = operator.itemgetter("loads", "__init__", "dump", "dumps")
-_approved: tuple[Any, ...] = ()  # Those methods, as is_ours() last found them to be in order.
+_approved: tuple[Any, ...] = ()  # The pickler's methods, if is_ours() last found them unchanged.
 
 
 def is_ours(pickler: Any) -> bool:
@@ -108,7 +108,7 @@ def encode_plain(obj: object, route: Route) -> Message | None:
         data = pins.dumps_plain(obj)
     except Exception as error:
         interrupts.reraise(error)
-        return None  # The other pickler meets it again, and can say where in `obj` it is.
+        return None  # The full pickler will meet the same error, and can say where in `obj` it is.
     if data is None:
         return None
     message = Message(route, pins, data)
@@ -163,7 +163,8 @@ def run(message: Message, pickler: Any, buffer: io.BytesIO, obj: object) -> None
 
 
 def _after_pinning(pins: Any, route: Route) -> None:
-    # Only the family, which has the heap already, reads a queue's own pipe.
+    # A receiver outside the family cannot open the heap of a process that is not dumpable, so it needs help.
+    # That does not apply to a queue's own pipe, which only the family reads.
     if route.cargo is None and not native.is_dumpable():
         make_reachable(pins)
     kept.review_if_due()

@@ -1,7 +1,8 @@
 """The start-up data of a spawn or forkserver child, which brings it into the family.
 
-The parent reserves a seat in the heap and passes its descriptor. The seat pins the tickets among the
-child's arguments until the child has loaded them or died, whatever becomes of the parent.
+The parent reserves a seat in the heap, which is a placeholder for the child, and passes its descriptor. The
+seat keeps the tensors among the child's arguments alive until the child has loaded them or died, whatever
+becomes of the parent.
 """
 
 import contextlib
@@ -51,8 +52,8 @@ def dump(stock: Callable[..., None]) -> Callable[..., None]:
 
 
 def _invitation(popen: Any) -> _Call:
-    # The child reads this before it has its sys.path, so it names the standard library alone. It waits
-    # there for `import torchshare`, in the child's main module or else in its arguments.
+    # The child loads this before it has its sys.path, so it may name only the standard library. It is stored
+    # on the child's process object until torchshare is imported, by the main module or by the arguments.
     heap = family.home()
     seat = channel = None
     shelf = []

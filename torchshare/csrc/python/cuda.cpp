@@ -17,7 +17,7 @@ constexpr const char* kAllocation = "torchshare.allocation";
 constexpr const char* kUnusedDlpack = "dltensor";  // the consumer renames a capsule that it takes over
 
 // Runs `work` without the GIL, since any driver call may wait. Returns false with an exception set.
-// No destructor takes the GIL back: that ends a daemon thread at shutdown, by unwinding.
+// No destructor takes the GIL back, for the reason given at without_gil() in objects.h.
 template <class Work>
 bool attempt(Work work) {
   std::optional<std::string> failure;

@@ -16,7 +16,7 @@ struct KeptObject {
   PyObject* earlier;  // what the same storage had kept before, or null
   unsigned long long length;
   Py_ssize_t moved_for;  // the id of the tensor that was being sent or shared
-  char may_have_array;   // numpy() takes away a storage's right to resize
+  char may_have_array;   // true if the storage could not be resized, which is the mark that numpy() leaves
 };
 
 PyTypeObject* kept_type;

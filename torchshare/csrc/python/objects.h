@@ -49,7 +49,8 @@ PyObject* guarded(Body body) {
   }
 }
 
-// No destructor takes the GIL back, since that unwinding would abort inside one.
+// Runs `body` without the GIL. No destructor takes the GIL back: at exit Python may end the thread there by
+// unwinding it, and unwinding out of a destructor aborts the process.
 template <class Body>
 void without_gil(Body body) {
   std::exception_ptr failure;

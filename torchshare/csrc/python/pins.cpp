@@ -175,7 +175,8 @@ PyObject* share_if_plain(PyObject*, PyObject* const* arguments, Py_ssize_t count
   });
 }
 
-// The __missing__ of a dispatch table. If the table's find() raises, the reducer that this returns does.
+// The __missing__ of a dispatch table. The pickler would take a KeyError from the table's find() to mean that there
+// is no reducer. So in that case this returns a reducer that raises the error.
 PyObject* find_or_defer(PyObject* table, PyObject* type) {
   PyObject* reducer = PyObject_CallMethodObjArgs(table, NAME("find"), type, nullptr);
   if (reducer || !PyErr_ExceptionMatches(PyExc_KeyError)) return reducer;

@@ -1,7 +1,7 @@
 // Writing and reading a message, each as one call, so that no signal handler can come between its steps.
 //
 // Handlers run only while a call waits. Once a message is begun they are put off, since an exception would
-// leave half a message in the pipe. If the other side does not go on for a second, they run nevertheless.
+// leave half a message in the pipe. If the other side stalls for a second, they run nevertheless.
 #include "pipe.h"
 
 #include <fcntl.h>
@@ -220,7 +220,8 @@ bool has_room(int descriptor, uint64_t size) {
   if (size <= PIPE_BUF) return true;
   const int capacity = fcntl(descriptor, F_GETPIPE_SZ);
   if (capacity < 0) return size <= kRoomInWritableSocket;
-  // A pipe's room is counted in pages, and any two of them in a row hold more than one page of bytes.
+  // The kernel counts a pipe's room in pages, and may leave them part full. But any two in a row hold more than one
+  // page of bytes, so the unread bytes take up at most about twice their size.
   int unread;
   if (ioctl(descriptor, FIONREAD, &unread) != 0) return false;
   return (unread ? 2 * unread + 3 * heap::page_size() : 0) + size <= uint64_t(capacity);

@@ -23,7 +23,7 @@ class Locked {
  private:
   PyObject* lock_;
   bool taken_;
-  bool at_exit_ = !Py_IsInitialized();  // Then this is the thread that Python is shutting down on.
+  bool at_exit_ = !Py_IsInitialized();  // True if the lock was taken by the thread that is shutting Python down.
 };
 
 // In a steady stream the other side is only microseconds away, and waking a process costs both sides more

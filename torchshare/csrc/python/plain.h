@@ -98,7 +98,7 @@ class PlainPickler {
     Py_RETURN_NONE;
   }
 
-  // The scan has checked this too, but remembers its answer, and a class can be changed.
+  // The scan has checked this too. But it caches its answer, and the class may have been changed since.
   static bool pickles_by_default(PyObject* type) {
     if (!PyType_HasFeature(reinterpret_cast<PyTypeObject*>(type), Py_TPFLAGS_HEAPTYPE)) return true;
     for (PyObject* name : {NAME("__reduce_ex__"), NAME("__reduce__"), NAME("__getstate__")}) {

@@ -51,7 +51,7 @@ PyTypeObject* queue_type;
   throw Raised();
 }
 
-// The result keeps the queue in being, should another thread close this object.
+// The result keeps the queue alive, should another thread close this object.
 Owned hold_of(const QueueState& state) {
   if (!state.hold) Owned(PyErr_Format(PyExc_ValueError, "this torchshare.Queue is closed"));
   return Owned::borrow(state.hold);
@@ -93,7 +93,8 @@ queue::Outgoing outgoing(PyObject* data, const Pins& pins) {
   return {bytes, uint64_t(length), pins.tickets().data(), pins.tickets().size()};
 }
 
-// A ticket of another heap cannot be part of a message. It goes the way of one in a pipe, with the queue as its channel.
+// The queue can store only tickets of its own heap. One of another heap is posted in that heap, as for a pipe, with
+// the queue as its channel.
 void post_foreign(const Pins& pins, HoldObject* queue) {
   for (size_t at = 0; at < pins.tickets().size(); ++at) {
     if (pins.tickets()[at].heap == queue->heap->id) continue;

@@ -31,7 +31,7 @@ PyObject* reservation_take(ReservationObject* self, PyObject* const* arguments, 
     const Owned acquire = attribute(slots, NAME("acquire"));
     const auto at_once = [&] { return is_true(call(acquire, Py_False)); };
     static BriefWait brief;
-    // A busy feeder needs the GIL to make room.
+    // Spinning keeps the GIL, which a busy feeder needs to make room. So spin only while the feeder is idle.
     self->taken = at_once() || (is_true(arguments[0]) && is_true(waiters_of(self->queue)) && brief.try_for_a_moment(at_once)) ||
                   is_true(call(acquire, arguments[0], arguments[1]));
     return PyBool_FromLong(self->taken);

@@ -1,5 +1,5 @@
 // The bounded search through a message for objects of interest. _channels/scan.py describes it, and has
-// its twin for when this extension is missing.
+// a version in Python for when this extension is missing.
 #include "scan.h"
 // Python.h comes first.
 #include <algorithm>

@@ -31,7 +31,7 @@ bool is_moving(PyObject* storage) { return std::count(moving().begin(), moving()
 
 Owned attributes_of(PyObject* storage) { return Owned(PyObject_GenericGetDict(storage, nullptr)); }
 
-// Borrowed, or null. The attribute counts only while the addresses agree.
+// The storage's block, borrowed, or null. A block that the storage no longer points to does not count.
 PyObject* block_in(PyObject* attributes, PyObject* storage) {
   PyObject* block = PyDict_GetItem(attributes, NAME("_torchshare_block"));
   return block && as_hold(block)->hold.address == address_now(storage) ? block : nullptr;

@@ -25,7 +25,7 @@ Plain plainness(PyObject* tensor);
 bool is_only_user(PyObject* tensor, PyObject* storage);
 // Reads the form of a strided tensor that is plain, or is a buffer of one. False if a Form cannot hold it.
 bool read_form(PyObject* tensor, Form& form);
-// Where the storage's memory is. Unlike data_ptr(), it may leave memory that is copied on write as it is.
+// Where the storage's memory is. Unlike data_ptr(), it may answer without giving a copy-on-write storage its own copy.
 char* address_now(PyObject* storage);
 
 // A tensor at the start of the block, with a new storage that holds the block until torch frees it.
