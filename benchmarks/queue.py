@@ -21,7 +21,7 @@ from .transport.peers import CHANNELS, DEPTH, installed
 from .transport.traffic import consume
 
 OURS = "torchshare.Queue"
-CROWDS = {"one-to-one": (1, 1), "four-to-one": (4, 1), "one-to-four": (1, 4), "eight-to-eight": (8, 8)}
+CROWDS = {"four-to-one": (4, 1), "one-to-four": (1, 4), "eight-to-eight": (8, 8)}
 BATCH = 64  # messages in one call of `put_many` or `get_many`
 LAST_STAMP = 1 << 24  # It tells a consumer to stop. No trial gets so far, and a float holds it exactly.
 IDLE_QUEUES = 10_000

@@ -70,10 +70,10 @@ def cases(settings: Settings) -> list[Case]:
     images.write_photos(folder, 384 // shrink)
     programs = {
         "images": ("JPEG DataLoader, small CNN", partial(images.main, folder)),
-        "text": ("Padded text DataLoader", partial(text.main, text.make_texts(12_800 // shrink))),
-        "graphs": ("PyG training", partial(graphs.main, graphs.make_graphs(4800 // shrink))),
-        "actors": ("Actors and a learner", partial(actors.main, 300 // shrink)),
-        "arrays": ("NumPy batches from a Pool", partial(arrays.main, 400 // shrink)),
+        "text": ("Padded text DataLoader", partial(text.main, text.make_texts(19_200 // shrink))),
+        "graphs": ("PyG training", partial(graphs.main, graphs.make_graphs(6400 // shrink))),
+        "actors": ("Actors and a learner", partial(actors.main, 600 // shrink)),
+        "arrays": ("NumPy batches from a Pool", partial(arrays.main, 600 // shrink)),
         "spawned": ("A model for spawned workers", partial(spawned.main, 1 if settings.quick else 6)),
     }
     return [

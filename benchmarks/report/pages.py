@@ -103,10 +103,15 @@ def data(results: Results) -> list[str]:
         ("Packed list", "unfrozen", "packed"),
         ("`freeze`", "frozen", "frozen"),
     ]
+    rows = {row.name: row for row in results.select("data")}
+
+    def cell(case: str, kind: str, figure: str) -> str:
+        # The packed list is read in every round beside the frozen one, since a ratio rests on that.
+        row = rows.get("frozen" if (kind, figure) == ("packed", "read_seconds") else case)
+        return figure_range(row, kind, figure) if row else ""
+
     lines = (
-        [title, *(figure_range(row, kind, figure) for figure in figures.values())]
-        for title, case, kind in kinds
-        for row in results.select("data", case)
+        [title, *(cell(case, kind, figure) for figure in figures.values())] for title, case, kind in kinds
     )
     return [table(["Data set", *figures], lines), by_ratio(results.select("data"))]
 
