@@ -26,7 +26,8 @@ START_METHODS = ("fork", "spawn", "forkserver")
 ON_HEAP = torchshare.stats().transport == "heap"
 needs_heap = pytest.mark.skipif(not ON_HEAP, reason="torch's transport is in use")
 
-multiprocessing.set_forkserver_preload(["torchshare", "tests.support"])
+# A child's first optimizer would import torch._dynamo, which takes as long as torch itself.
+multiprocessing.set_forkserver_preload(["torchshare", "tests.support", "torch._dynamo"])
 
 
 def identity(obj):

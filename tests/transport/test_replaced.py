@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import torchshare
-from tests.support import TIMEOUT, identity, run_script
+from tests.support import TIMEOUT, identity, needs_heap, run_script
 
 fork = multiprocessing.get_context("fork")
 
@@ -108,6 +108,7 @@ def test_a_queue_from_before_the_import_and_sends_at_exit():
     assert (result.stdout, result.stderr) == ("first second", "")
 
 
+@needs_heap  # Torch's transport sends messages of its own.
 def test_a_wrapper_of_a_channels_method_is_called_in_either_order():
     run_script("""
         import functools, multiprocessing, torch

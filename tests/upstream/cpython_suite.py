@@ -29,11 +29,12 @@ def flatten(suite):
 
 def main(names):
     def wanted(test):
-        # The classes for threads exercise multiprocessing.dummy, which pickles nothing. Those for managers
-        # start hundreds of processes, which is affordable only where a child does not import torch anew.
+        # The classes for threads exercise multiprocessing.dummy, which pickles nothing. Where each child
+        # imports torch anew, only the classes whose result can depend on the start method are affordable.
         kind = type(test).__name__
         subject = re.sub("^With(Processes|Manager)", "", kind)
-        left_out = "WithThreads" if os.environ["SUITE_METHOD"] == "fork" else "WithThreads|Manager"
+        forks = os.environ["SUITE_METHOD"] == "fork"
+        left_out = "WithThreads" if forks else "WithThreads|Manager|Wait|Poll|Listener|Lifetime"
         return test.id() in names if names else WANTED.search(subject) and not re.search(left_out, kind)
 
     found = flatten(unittest.defaultTestLoader.loadTestsFromModule(sys.modules[__name__]))

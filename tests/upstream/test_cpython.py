@@ -22,7 +22,7 @@ def test_queues_pools_connections_processes_and_managers(tmp_path, method):
     if not importlib.util.find_spec("test") or not importlib.util.find_spec("test._test_multiprocessing"):
         pytest.skip("this Python was installed without its tests")
     outcome, log = run_suite(tmp_path, method, "torchshare")
-    assert outcome["ran"] > (100 if method == "fork" else 70), log
+    assert outcome["ran"] > (100 if method == "fork" else 60), log
     if outcome["failed"]:
         stock, _ = run_suite(tmp_path, method, "stock", *outcome["failed"])
         assert outcome["failed"] == stock["failed"], log
