@@ -16,6 +16,12 @@ from tests.support import needs_heap, run_script, settled
 MIB = 1 << 20
 
 
+@pytest.fixture(autouse=True)
+def no_earlier_garbage():
+    """What other tests have dropped would otherwise become idle memory in the middle of one of these."""
+    settled()
+
+
 @pytest.mark.parametrize(
     "size", [(), (0,), (5,), (2, 3), ((2, 0, 3),), ([4, 1],), (torch.Size([3, 2]),)], ids=str
 )
