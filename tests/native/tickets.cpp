@@ -35,6 +35,22 @@ TEST(damaged_tickets_are_refused) {
   }
 }
 
+// If a change of one byte reached only one byte of the checksum, one in 255 changes of those two would pass.
+TEST(each_byte_of_a_ticket_reaches_several_bytes_of_its_checksum) {
+  const Ticket good{0x1234'5678'9abc'def0, {3, 17}, {5, 11}, 4321, 7, 99};
+  const Ticket::Bytes before = good.encode();
+  for (size_t at = 0; at < sizeof good; ++at) {
+    for (int change = 1; change < 256; ++change) {
+      Ticket changed = good;
+      reinterpret_cast<unsigned char*>(&changed)[at] ^= change;
+      const Ticket::Bytes after = changed.encode();
+      int differing = 0;
+      for (size_t place = 0; place < after.size(); ++place) differing += after[place] != before[place];
+      CHECK(differing == 0 || differing >= 3);  // None differs if the change was to the struct's padding.
+    }
+  }
+}
+
 // These tickets bypass the checksum, and mix real and made-up references. Each must give the bytes of the target that
 // it names, or an error.
 TEST(tickets_with_wild_references_give_no_other_data) {

@@ -34,7 +34,7 @@
 namespace torchshare::heap {
 
 // Raise this with any change to the layout in this file, or to the encoding of a ticket.
-constexpr uint8_t kVersion = 5;
+constexpr uint8_t kVersion = 6;
 constexpr uint64_t kMagic = 0x6572'6168'7368'6374;
 
 constexpr uint32_t kMaxMembers = 2048;

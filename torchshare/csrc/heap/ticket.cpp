@@ -28,8 +28,12 @@ Checksum checksum(const unsigned char* bytes) {
   for (size_t at = 1; at < kChecked; at += sizeof(uint64_t)) {
     uint64_t word;
     std::memcpy(&word, bytes + at, sizeof word);
-    state = (state ^ word) * 0x9e37'79b9'7f4a'7c15;
-    state ^= state >> 32;
+    state ^= word;
+    // A product carries a change only towards its higher bits, so one round would hardly spread the top byte.
+    for (int round = 0; round < 2; ++round) {
+      state *= 0x9e37'79b9'7f4a'7c15;
+      state ^= state >> 32;
+    }
   }
   return Checksum(state);
 }
