@@ -10,10 +10,12 @@ A pool has an executor of its own. Loky's reusable executor is left to joblib's 
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import multiprocessing
 import os
 import pickle
+import queue
 import threading
 import time
 from collections.abc import Callable
@@ -179,6 +181,10 @@ class _Pool:
             return future
 
     def kill(self) -> None:
+        # Loky's shutdown forgets the waiting tasks but not their numbers, and its thread then crashes.
+        with contextlib.suppress(queue.Empty):
+            while True:
+                self._executor._work_ids.get_nowait()
         self._executor.shutdown(kill_workers=True)
         self._reader.close()
 

@@ -20,6 +20,32 @@ def test_the_backend_in_a_program_that_imports_joblib_first(tmp_path):
     assert "Traceback" not in result.stderr and "Warning: resource_tracker" not in result.stderr
 
 
+ABORTED = """
+import threading, torchshare
+from joblib import parallel_config
+from tests.support import eventually
+
+def hold_up_lokys_thread(_):
+    busy.set()
+    eventually(lambda: executor._flags.shutdown)
+
+busy, backend = threading.Event(), parallel_config("torchshare").parallel_config["backend"]
+backend.configure(2)
+backend.submit(int, hold_up_lokys_thread)
+executor = backend._pool._executor
+busy.wait()
+late = backend.submit(int)
+backend.abort_everything()
+print(type(late.exception(0)).__name__)
+"""
+
+
+@pytest.mark.slow
+def test_an_abort_is_quiet_when_a_task_has_just_been_submitted():
+    result = run_script(ABORTED)
+    assert result.stdout.split() == ["ShutdownExecutorError"] and "Traceback" not in result.stderr
+
+
 KILLED = """
 import builtins, os, signal, psutil, torch, torchshare
 from joblib import Parallel, delayed

@@ -178,6 +178,7 @@ NEEDS: dict[str, list[Name | Field]] = {
         Name("joblib._parallel_backends", "FallbackToBackend"),
         Name("joblib._parallel_backends", "ParallelBackendBase._prepare_worker_env", 2),
         Field("joblib.externals.loky.process_executor", "ProcessPoolExecutor", "_flags"),
+        Field("joblib.externals.loky.process_executor", "ProcessPoolExecutor", "_work_ids"),
     ],
     "native CUDA memory": [
         Name("torch", "UntypedStorage._cdata"),
