@@ -3,7 +3,7 @@
 As on stock Python, `Queue.put` runs none of the program's pickling code, and never waits for the pipe. But
 handing the GIL to the feeder and back costs more than all the rest of a small send. So `put` encodes a
 message itself if that is small and runs no code of the program. It also writes the message, if the feeder is
-idle and the pipe has room.
+idle and the pipe has room. A DataLoader's worker encodes batches of any kind in `put`.
 
 A method that another library wrapped before the import is still called. Its messages then take the standard
 library's way to the pipe, and are pickled by torchshare's reducers all the same.
@@ -54,11 +54,7 @@ def put(stock: Method) -> Method:
         try:
             if not reservation.take(block, timeout):
                 raise Full
-            route = self.__dict__.get(_ROUTE) or _route_if_standard(self)
-            early = (
-                route and len(self._buffer) < _MOST_ENCODED_AHEAD and sending.is_ours(_module._ForkingPickler)
-            )
-            message = sending.encode_plain(obj, route) if route and early else None
+            message = _encoded_early(self, obj)
             if message is None or not reservation.write(message.data, message.pins):
                 item = message or _prepared(self, obj)
                 if self._thread is None:
@@ -71,6 +67,16 @@ def put(stock: Method) -> Method:
         return None
 
     return put
+
+
+def _encoded_early(queue: Any, obj: Any) -> Message | None:
+    """The message for `obj`, or None if the feeder is to encode it."""
+    route = queue.__dict__.get(_ROUTE) or _route_if_standard(queue)
+    if not route or len(queue._buffer) >= _MOST_ENCODED_AHEAD or not sending.is_ours(_module._ForkingPickler):
+        return None
+    # In a DataLoader's worker the caller is torch, which does not mind what `put` runs. The batch is still in
+    # the processor's cache now, and once it is copied the next batch can reuse its memory.
+    return sending.encode(obj, route) if route.cargo == "batches" else sending.encode_plain(obj, route)
 
 
 def _route_if_standard(queue: Any) -> Route | None:
