@@ -181,7 +181,9 @@ class _Pool:
             return future
 
     def kill(self) -> None:
-        # Loky's shutdown forgets the waiting tasks but not their numbers, and its thread then crashes.
+        # Loky's shutdown forgets the waiting tasks but not their numbers, and its thread then crashes. So
+        # refuse new tasks, and remove the numbers.
+        self._executor._flags.flag_as_shutting_down()
         with contextlib.suppress(queue.Empty):
             while True:
                 self._executor._work_ids.get_nowait()

@@ -27,23 +27,24 @@ from tests.support import eventually
 
 def hold_up_lokys_thread(_):
     busy.set()
-    eventually(lambda: executor._flags.shutdown)
+    eventually(lambda: executor._flags.kill_workers)
 
 busy, backend = threading.Event(), parallel_config("torchshare").parallel_config["backend"]
 backend.configure(2)
 backend.submit(int, hold_up_lokys_thread)
 executor = backend._pool._executor
 busy.wait()
-late = backend.submit(int)
+pool, late, shutdown = backend._pool, [backend.submit(int)], executor.shutdown
+executor.shutdown = lambda **options: (late.append(pool.submit(int)), shutdown(**options))
 backend.abort_everything()
-print(type(late.exception(0)).__name__)
+print(*(type(future.exception(0)).__name__ for future in late))
 """
 
 
 @pytest.mark.slow
-def test_an_abort_is_quiet_when_a_task_has_just_been_submitted():
+def test_an_abort_is_quiet_when_tasks_are_submitted_just_before_it_and_during_it():
     result = run_script(ABORTED)
-    assert result.stdout.split() == ["ShutdownExecutorError"] and "Traceback" not in result.stderr
+    assert result.stdout.split() == ["ShutdownExecutorError"] * 2 and "Traceback" not in result.stderr
 
 
 KILLED = """

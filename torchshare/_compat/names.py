@@ -177,6 +177,7 @@ NEEDS: dict[str, list[Name | Field]] = {
         Name("joblib._parallel_backends", "AutoBatchingMixin"),
         Name("joblib._parallel_backends", "FallbackToBackend"),
         Name("joblib._parallel_backends", "ParallelBackendBase._prepare_worker_env", 2),
+        Name("joblib.externals.loky.process_executor", "_ExecutorFlags.flag_as_shutting_down", 1),
         Field("joblib.externals.loky.process_executor", "ProcessPoolExecutor", "_flags"),
         Field("joblib.externals.loky.process_executor", "ProcessPoolExecutor", "_work_ids"),
     ],
