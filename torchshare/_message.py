@@ -58,10 +58,10 @@ class Message:
     # The pickler that `rehearsal.failure_of` reuses, which remembers the objects that have passed.
     rehearsal: Any = None
 
-    def __init__(self, route: Route = BARE, pins: Pins | None = None, data: bytes = b"") -> None:
+    def __init__(self, route: Route = BARE, pins: Pins | None = None) -> None:
         self.route = route
         self.pins = pins  # None if nobody will commit this message, as in another library's pickler.
-        self.data = data  # The pickle, once it is complete.
+        self.data = b""  # The pickle, once it is complete.
 
     @property
     def remote(self) -> bool:

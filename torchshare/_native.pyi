@@ -117,8 +117,8 @@ class Pins:
     def pin(self, hold: Hold, /) -> bytes: ...
     def reduce(self, tensor: Tensor, /) -> Any:
         """The pickler's reducer for an exact Tensor."""
-    def dumps_plain(self, obj: object, /) -> bytes | None:
-        """The pickle of `obj`, if that is small and needs no code in Python."""
+    def dumps_plain(self, obj: object, reduce_array: Any, /) -> bytes | None:
+        """The pickle of `obj`, if that is small and needs no code in Python other than `reduce_array`."""
     def holds(self) -> list[Hold]: ...
     def commit(self) -> None: ...
     def cancel(self) -> bool:

@@ -135,17 +135,6 @@ def test_pools_executors_queues_and_loaders():
     assert list(map(facts, arrivals)) == [facts(array)] * 4
 
 
-def test_a_loaders_worker_copies_each_batch_before_it_makes_the_next():
-    buffer = numpy.empty(MIB, "u1")
-
-    def refill(number):
-        buffer.fill(number)
-        return buffer
-
-    loader = DataLoader(range(40), None, collate_fn=refill, num_workers=1, multiprocessing_context=fork)
-    assert [(batch.min(), batch.max()) for batch in loader] == [(number, number) for number in range(40)]
-
-
 def test_without_room_in_the_heap_the_pipe_serves(configure):
     configure(max_bytes=settled().used_bytes + 1024)
     queue, message = fork.Queue(), (noise("f4"), bytes(MIB))

@@ -3,7 +3,7 @@
 As on stock Python, `Queue.put` runs none of the program's pickling code, and never waits for the pipe. But
 handing the GIL to the feeder and back costs more than all the rest of a small send. So `put` encodes a
 message itself if that is small and runs no code of the program. It also writes the message, if the feeder is
-idle and the pipe has room. A DataLoader's worker encodes batches of any kind in `put`.
+idle and the pipe has room.
 
 A method that another library wrapped before the import is still called. Its messages then take the standard
 library's way to the pipe, and are pickled by torchshare's reducers all the same.
@@ -20,6 +20,7 @@ from typing import Any
 
 from .. import _diagnose
 from .._message import Message, Route
+from .._reducers import arrays
 from .._system import interrupts
 from .._system.extension import native
 from ..errors import TorchShareError
@@ -55,7 +56,9 @@ def put(stock: Method) -> Method:
             if not reservation.take(block, timeout):
                 raise Full
             message = _encoded_early(self, obj)
-            if message is None or not reservation.write(message.data, message.pins):
+            if message is None or not reservation.write(
+                arrays.padded(message) if message.copied else message.data, message.pins
+            ):
                 item = message or _prepared(self, obj)
                 if self._thread is None:
                     with self._notempty:
@@ -74,9 +77,10 @@ def _encoded_early(queue: Any, obj: Any) -> Message | None:
     route = queue.__dict__.get(_ROUTE) or _route_if_standard(queue)
     if not route or len(queue._buffer) >= _MOST_ENCODED_AHEAD or not sending.is_ours(_module._ForkingPickler):
         return None
-    # In a DataLoader's worker the caller is torch, which does not mind what `put` runs. The batch is still in
-    # the processor's cache now, and once it is copied the next batch can reuse its memory.
-    return sending.encode(obj, route) if route.cargo == "batches" else sending.encode_plain(obj, route)
+    # A DataLoader's batch is still in the processor's cache now, and once it is copied the next batch can
+    # reuse its memory. But if the feeder is busy, the pipe may be full and copies would fill the heap.
+    copy_arrays = route.cargo == "batches" and (queue._thread is None or bool(queue._notempty._waiters))
+    return sending.encode_plain(obj, route, copy_arrays)
 
 
 def _route_if_standard(queue: Any) -> Route | None:

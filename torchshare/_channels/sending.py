@@ -17,6 +17,7 @@ fails on its way stays until its channel is closed.
 """
 
 import copyreg
+import functools
 import io
 import operator
 import pickle
@@ -99,19 +100,24 @@ def encode(obj: object, route: Route, pickler: Any = ForkingPickler) -> Message:
     return envelope.seal(message, obj)
 
 
-def encode_plain(obj: object, route: Route) -> Message | None:
-    """The message for `obj`, if that is small and its pickling runs no code of the program. Else None."""
+def encode_plain(obj: object, route: Route, copy_arrays: bool = False) -> Message | None:
+    """The message for `obj`, if that is small and its pickling runs no code of the program. Else None.
+
+    With `copy_arrays`, it may also hold large NumPy arrays, which go into blocks.
+    """
     if route.remote or native is None:
         return None
     pins = native.new_pins(route.channel, family.home(), _RULES)
+    message = Message(route, pins)
+    reduce_array = functools.partial(arrays.copy_if_large, message, Table.protocol) if copy_arrays else None
     try:
-        data = pins.dumps_plain(obj)
+        data = pins.dumps_plain(obj, reduce_array)
     except Exception as error:
         interrupts.reraise(error)
         return None  # The full pickler will meet the same error, and can say where in `obj` it is.
     if data is None:
         return None
-    message = Message(route, pins, data)
+    message.data = data
     if pins:
         _after_pinning(pins, route)
     return envelope.seal(message, obj) if route.cargo in envelope.LABELLED else message

@@ -32,7 +32,10 @@ def reduce_array(array: numpy.ndarray) -> Any:
     if (reduced := frozen.reduce_if_frozen(array)) is not None:
         return reduced
     message = _message.current()
-    protocol = message.table.protocol
+    return copy_if_large(message, message.table.protocol, array)
+
+
+def copy_if_large(message: Message, protocol: int, array: numpy.ndarray) -> Any:
     if (
         array.nbytes >= _SMALLEST
         and message.route.takes_copies

@@ -103,8 +103,10 @@ PyObject* pins_reduce(PinsObject* self, PyObject* tensor) {
   });
 }
 
-PyObject* pins_dumps_plain(PinsObject* self, PyObject* root) {
+PyObject* pins_dumps_plain(PinsObject* self, PyObject* const* arguments, Py_ssize_t count) {
   return entry([&] {
+    expect_arguments(count, 2);
+    PyObject *root = arguments[0], *reduce_array = arguments[1] == Py_None ? nullptr : arguments[1];
     PyObject* registered = rule(self, kRegistered);
     // A reducer that another library has registered for tensors or storages has to be called.
     for (Py_ssize_t at = 0; at < PyTuple_Size(rule(self, kUsual)); ++at) {
@@ -112,7 +114,8 @@ PyObject* pins_dumps_plain(PinsObject* self, PyObject* root) {
       if (PyDict_GetItem(registered, PyTuple_GetItem(pair, 0)) != PyTuple_GetItem(pair, 1)) Py_RETURN_NONE;
     }
     const PlainPickler::Rules rules{rule(self, kActions), rule(self, kArrayParts), registered, rule(self, kCopyregTable),
-                                    rule(self, kDenseOpening), rule(self, kSparseOpening), reduce_plain, self};
+                                    rule(self, kDenseOpening), rule(self, kSparseOpening), reduce_array, reduce_plain,
+                                    self};
     return PlainPickler::dumps(root, rules).release();
   });
 }
@@ -195,7 +198,7 @@ PyObject* find_or_defer(PyObject* table, PyObject* type) {
 
 PyMethodDef pins_methods[] = {
     method("reduce", pins_reduce, METH_O),
-    method("dumps_plain", pins_dumps_plain, METH_O),
+    method("dumps_plain", pins_dumps_plain, METH_FASTCALL),
     method("pin", pins_pin, METH_O),
     method("commit", pins_commit, METH_NOARGS),
     method("cancel", pins_cancel, METH_NOARGS),

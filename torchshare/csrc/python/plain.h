@@ -21,13 +21,14 @@ class PlainPickler {
   struct Rules {
     PyObject *actions, *array_parts, *registered, *copyreg_table;
     PyObject *dense_opening, *sparse_opening;  // Each is a pair of bytes and a pickler's memo.
+    PyObject* reduce_array;                    // Puts a large NumPy array into a block. It may be null.
     Reducer reduce;
     void* context;
   };
 
   // The pickle of `root`, or None if that is not small and plain.
   static Owned dumps(PyObject* root, const Rules& rules) {
-    const Survey found = survey(root, rules.actions);
+    const Survey found = survey(root, rules.actions, rules.reduce_array != nullptr);
     if (!found.small_and_plain) return Owned::borrow(Py_None);
     // Another thread, or a signal handler, may have taken the spare one.
     std::unique_ptr<PlainPickler> self(spare_ ? std::exchange(spare_, nullptr) : new PlainPickler);
@@ -115,6 +116,8 @@ class PlainPickler {
       PyObject *reducer = PyDict_GetItem(rules.copyreg_table, type), *part = PyDict_GetItem(rules.array_parts, type);
       if (reducer) return reducer == part ? Py_NewRef(reducer) : stop(not_plain_);
       PyObject* action = PyDict_GetItem(rules.actions, type);
+      const bool is_array = action && integer(action) == (kMeasure | kPlainClass);
+      if (is_array && rules.reduce_array) return Py_NewRef(rules.reduce_array);
       const bool plain = part || (action && integer(action) & kPlainClass && pickles_by_default(type));
       return stop(plain ? PyExc_KeyError : not_plain_);  // A KeyError makes the pickler go its usual way.
     });

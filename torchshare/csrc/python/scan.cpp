@@ -2,7 +2,6 @@
 // a version in Python for when this extension is missing.
 #include "scan.h"
 // Python.h comes first.
-#include <algorithm>
 #include <cstring>
 #include <new>
 #include <unordered_set>
@@ -38,7 +37,10 @@ class Scan {
   }
 
   // A message is small if the scan has seen all of it, and its bytes fit what is left of the budget.
-  Survey survey() { return {budget_ > 0 && bytes_ <= budget_ * kBytesPerObject, std::move(first_report_)}; }
+  Survey survey(bool copies_arrays) {
+    const bool fits = bytes_ <= budget_ * kBytesPerObject && (copies_arrays || !has_large_array_);
+    return {budget_ > 0 && fits, std::move(first_report_)};
+  }
 
  private:
   struct Entry {
@@ -87,7 +89,9 @@ class Scan {
       return;
     }
     if (view.readonly || std::strchr(view.format, 'O')) budget_ = 0;
-    bytes_ += kBytesPerReport + std::min(view.len, kSmallBytes);
+    const bool large = view.len > kSmallBytes;
+    has_large_array_ |= large;
+    bytes_ += kBytesPerReport + (large ? 0 : view.len);
     PyBuffer_Release(&view);
   }
 
@@ -140,6 +144,7 @@ class Scan {
   PyObject* actions_;
   Py_ssize_t budget_, bytes_ = 0;
   const bool sizing_;
+  bool has_large_array_ = false;
   PyObject* found_[2] = {};  // direct and indirect
   Owned first_report_;
   std::vector<Entry> opened_;
@@ -161,10 +166,10 @@ PyMethodDef scan_functions[] = {method("scan", scan, METH_FASTCALL), {}};
 
 }  // namespace
 
-Survey survey(PyObject* root, PyObject* actions) {
+Survey survey(PyObject* root, PyObject* actions, bool copies_arrays) {
   Scan scan(actions, kSmallObjects, true);
   scan.run(root);
-  return scan.survey();
+  return scan.survey(copies_arrays);
 }
 
 int add_scan(PyObject* module) { return PyModule_AddFunctions(module, scan_functions); }

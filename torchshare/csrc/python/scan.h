@@ -15,6 +15,7 @@ struct Survey {
   Owned first_tensor;    // Null if it has none.
 };
 
-Survey survey(PyObject* root, PyObject* actions);
+// With `copies_arrays`, large NumPy arrays will go into blocks, and so do not count towards the size.
+Survey survey(PyObject* root, PyObject* actions, bool copies_arrays);
 
 }  // namespace torchshare::python
