@@ -1,4 +1,5 @@
 import os
+import threading
 
 import pytest
 import torch
@@ -19,6 +20,16 @@ def pytest_collection_modifyitems(items):
         if hasattr(item, "callspec") and item.callspec.params.get("method") == "spawn":
             item.add_marker("slow")
     items.sort(key=lambda item: item.path.parent.name not in ("upstream", "native"))
+
+
+@pytest.fixture(autouse=True)
+def _feeders_finish():
+    """A queue's feeder holds an item a little past its delivery, and the next test would count its blocks."""
+    earlier = set(threading.enumerate())
+    yield
+    for thread in set(threading.enumerate()) - earlier:
+        if thread.name == "QueueFeederThread":
+            thread.join(1)  # It stays if its queue is still open.
 
 
 @pytest.fixture(scope="module")
