@@ -126,3 +126,16 @@ def test_a_loader_raises_at_the_batch_that_cannot_be_pickled(persistent):
         with pytest.raises(KeyError, match="no way"):
             next(batches)
         assert list(batches) == [4]
+
+
+class Exhausted:
+    def __reduce__(self):
+        return next(iter(()))
+
+
+def test_a_batch_whose_pickling_raises_stop_iteration_does_not_end_the_epoch():
+    options = {"num_workers": 1, "multiprocessing_context": "fork", "timeout": TIMEOUT}
+    batches = iter(DataLoader([Exhausted(), 1], None, collate_fn=identity, **options))
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        next(batches)
+    assert list(batches) == [1]

@@ -92,6 +92,8 @@ def _failed_batch(error: Exception, item: Any) -> object:
     failure = _wrapped(error, f"in DataLoader worker process {info.id if info else 0}, while sending a batch")
     if isinstance(item[1], type(failure)):  # It is the data set's own error, whose class cannot be pickled.
         failure.exc_type, failure.exc_msg = RuntimeError, item[1].exc_msg
+    elif isinstance(error, StopIteration):  # The training loop would take it for the end of the epoch.
+        failure.exc_type = RuntimeError
     try:
         pickle.dumps(failure.exc_type)
     except Exception:
