@@ -4,7 +4,7 @@ BIN := .venv/bin
 # The environments of test-versions. Each is made in this folder, unless it is there already.
 ENVS ?= .venv-versions
 VERSIONS ?= 2.6 2.8 2.10 2.14
-SUITES ?= tests/transport tests/fidelity tests/training tests/cuda tests/compat tests/remedies
+SUITES ?= $(addprefix tests/,channels heap reducers pickling diagnose patches sparse system training cuda compat docs)
 # Tests spend much of their time waiting for processes, so three workers keep two cores busy.
 PYTEST := -m pytest -n 3 --dist loadfile --no-loadscope-reorder
 # Hundreds of processes import these, so they get bytecode even where Python is told to write none.
@@ -29,7 +29,7 @@ test-cuda: .venv/.built .venv/.test
 
 # The same features on torch's transport.
 test-fallback: .venv/.built .venv/.test
-	TORCHSHARE_TRANSPORT=torch $(BIN)/python $(PYTEST) tests/transport $(ARGS)
+	TORCHSHARE_TRANSPORT=torch $(BIN)/python $(PYTEST) tests/channels --ignore tests/channels/queue tests/patches tests/reducers/test_layouts.py $(ARGS)
 
 # On a machine with a GPU, in the Python that has its torch, and with no network: compiles in place, then runs
 # the selftest, a Hogwild run and a short benchmark, in under eight minutes.

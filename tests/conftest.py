@@ -19,7 +19,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if hasattr(item, "callspec") and item.callspec.params.get("method") == "spawn":
             item.add_marker("slow")
-    items.sort(key=lambda item: item.path.parent.name not in ("upstream", "native"))
+    items.sort(key=lambda item: item.path.parent.name != "csrc" and item.path.stem != "test_cpython")
 
 
 @pytest.fixture(autouse=True)

@@ -14,8 +14,8 @@ if _typing.TYPE_CHECKING:
     from . import distributed as distributed
     from ._channels.heap_queue import Queue
     from ._data.freezing import freeze
+    from ._data.per_host import per_host
     from ._training import Run, Worker, get_context, hogwild, share
-    from .distributed import per_host
 
 __version__ = "0.2.0"
 __all__ = [
@@ -40,16 +40,23 @@ __all__ = [
     "trim",
     "uninstall",
 ]
-# The module of each public name that is imported on first use. A name that is not listed is in `_training`.
-_HOMES = {"Queue": "._channels.heap_queue", "freeze": "._data.freezing", "per_host": ".distributed"}
+# The module of each public name that is imported on first use.
+_HOMES = {
+    "Latest": "._channels.latest",
+    "Queue": "._channels.heap_queue",
+    "Rows": "._data.rows",
+    "freeze": "._data.freezing",
+    "per_host": "._data.per_host",
+    **dict.fromkeys(("Run", "Worker", "get_context", "hogwild", "share"), "._training"),
+}
 
 
 def __getattr__(name: str) -> object:
     # These names are imported on first use, which keeps `import torchshare` fast.
     if name in ("cuda", "distributed"):
         return _importlib.import_module(f".{name}", __name__)
-    if name in __all__:
-        return getattr(_importlib.import_module(_HOMES.get(name, "._training"), __name__), name)
+    if name in _HOMES:
+        return getattr(_importlib.import_module(_HOMES[name], __name__), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -15,7 +15,7 @@ import torch
 
 from tests.support import run_command
 from torchshare._commands.selftest.cuda.harness import Peer
-from torchshare.cuda import _driver
+from torchshare._cuda import driver as _driver
 
 from . import host_torch
 

@@ -13,8 +13,9 @@ from torchshare import MessageExpired, TorchShareError
 from torchshare._commands.selftest.cuda import raw
 from torchshare._commands.selftest.cuda.driver_checks import holding
 from torchshare._commands.selftest.cuda.harness import Peer
+from torchshare._cuda import allocation as _allocation
+from torchshare._cuda import driver as _driver
 from torchshare._system import handover
-from torchshare.cuda import _allocation, _driver
 
 from .host_torch import managed_tensor
 from .simulation import DEINITIALIZED, driver, forget, held, in_child, peer, settle, simulated, trace

@@ -11,7 +11,8 @@ import pytest
 from tests.support import ROOT
 from torchshare import TorchShareError
 from torchshare._commands.selftest.cuda.driver_checks import holding
-from torchshare.cuda import _allocation, _driver
+from torchshare._cuda import allocation as _allocation
+from torchshare._cuda import driver as _driver
 
 from .simulation import NOT_SUPPORTED, UNKNOWN, driver, forget, held, peer, settle, simulated, trace
 

@@ -12,7 +12,8 @@ from torchshare import TorchShareError, TorchShareWarning, cuda
 from torchshare._commands.selftest.cuda import raw
 from torchshare._compat import storages
 from torchshare._config import options
-from torchshare.cuda import _allocation, _move
+from torchshare._cuda import allocation as _allocation
+from torchshare._cuda import move as _move
 
 from . import host_torch
 from .simulation import OUT_OF_MEMORY, UNKNOWN, driver, forget, held, trace, with_cuda_tensors

@@ -10,7 +10,7 @@ import torch
 
 from torchshare import TorchShareError, cuda
 from torchshare._commands.selftest.cuda import raw
-from torchshare.cuda import _allocation
+from torchshare._cuda import allocation as _allocation
 
 from .simulation import forget, held, in_child, peer, trace, with_cuda_tensors
 

@@ -17,8 +17,8 @@ from torchshare._commands.selftest.cuda.harness import Peer
 from torchshare._commands.selftest.cuda.routes import CudaRoute
 from torchshare._compat.cuda import was_received
 from torchshare._compat.layouts import buffers
-from torchshare.cuda import _allocation
-from torchshare.cuda._results import make_sends_outlive_this_process
+from torchshare._cuda import allocation as _allocation
+from torchshare._cuda.results import make_sends_outlive_this_process
 
 from . import host_torch
 from .simulation import in_child, peer, trace, with_cuda_tensors

@@ -309,7 +309,7 @@ def test_programs_that_were_started_separately_have_one_copy(name, transport, tm
 
 @needs_heap
 def test_in_a_group_a_rank_that_dies_leaves_nothing_pinned(monkeypatch):
-    from torchshare import distributed
+    from torchshare._data import per_host as distributed
 
     def gather(failure):
         raise RuntimeError("Connection closed by peer")

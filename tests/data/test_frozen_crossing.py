@@ -13,7 +13,7 @@ import torchshare
 from torchshare import freeze
 from torchshare._data.encoding import encode_for
 from torchshare._data.parcels import Parcel, pack
-from torchshare._message import Route
+from torchshare._pickling.message import Route
 from torchshare._reducers.callables.by_value import ByValue
 
 from ..support import TIMEOUT, Peer, needs_heap, run_script, settled

@@ -14,9 +14,9 @@ from collections.abc import Callable
 from multiprocessing import connection
 from typing import TYPE_CHECKING, Any
 
-from .. import _message
 from .._heap import family
-from .._message import Message, Route
+from .._pickling import message as _message
+from .._pickling.message import Message, Route
 from .._reducers import Reduced
 from .._system.extension import native
 from ..errors import TorchShareError

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch.utils.data import get_worker_info
 
-from .._message import Message, Route
+from .._pickling.message import Message, Route
 from .._reducers import Reduced
 from .._system import interrupts
 from ..errors import TorchShareError

@@ -4,7 +4,7 @@ import errno
 from multiprocessing import queues, util
 from typing import Any
 
-from .._message import Message
+from .._pickling.message import Message
 from . import routes, sending
 
 REPORTS_BY_PRINTING = getattr(queues.Queue, "_on_queue_feeder_error", None)

@@ -17,9 +17,9 @@ from queue import Full
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Generic, Protocol, Self, TypeVar
 
-from .. import _message
 from .._heap import family
-from .._message import Message, Route
+from .._pickling import message as _message
+from .._pickling.message import Message, Route
 from .._reducers import Reduced
 from .._system import interrupts
 from .._system.extension import native

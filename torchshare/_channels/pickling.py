@@ -6,8 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
-from .. import _diagnose, _message
-from .._message import BARE, Message, thread
+from .. import _diagnose
+from .._pickling import message as _message
+from .._pickling.message import BARE, Message, thread
 from .._reducers.table import table_for
 from . import sending
 

@@ -18,7 +18,7 @@ from queue import Empty, Full
 from typing import Any, NamedTuple
 
 from .._heap import family
-from .._message import Message
+from .._pickling.message import Message
 from .._system import interrupts
 from ..errors import TorchShareError
 

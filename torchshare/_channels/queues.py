@@ -19,7 +19,7 @@ from queue import Empty, Full
 from typing import Any
 
 from .. import _diagnose
-from .._message import Message, Route
+from .._pickling.message import Message, Route
 from .._reducers import arrays
 from .._system import interrupts
 from .._system.extension import native

@@ -9,7 +9,7 @@ from multiprocessing.connection import Connection
 from types import FunctionType
 from typing import Any
 
-from .._message import Route
+from .._pickling.message import Route
 from .._system import interrupts
 from .._system.extension import native
 

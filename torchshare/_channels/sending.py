@@ -29,7 +29,7 @@ from torch import Tensor, UntypedStorage
 from .. import _diagnose
 from .._compat import torch_names
 from .._heap import family, kept
-from .._message import Message, Route, during, make_reachable, thread
+from .._pickling.message import Message, Route, during, make_reachable, thread
 from .._reducers import arrays, dense, sparse, storage, tensor
 from .._reducers.callables import trailer
 from .._reducers.table import Table, registered

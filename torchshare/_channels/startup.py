@@ -14,7 +14,7 @@ from typing import Any
 
 from .. import _config
 from .._heap import family
-from .._message import BARE, Message, Route, during, thread
+from .._pickling.message import BARE, Message, Route, during, thread
 from .._reducers import Reduced
 from .._reducers.callables.start_data import StartPickler
 from ..errors import TorchShareError

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from .._channels import sending
-from .._message import BARE, Route
+from .._pickling.message import BARE, Route
 
 if TYPE_CHECKING:
     from .._native import Hold

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy
 
 from .._diagnose import add_path
-from .._message import Message
+from .._pickling.message import Message
 from .._reducers import Reduced
 from .._reducers.frozen import Memory
 from ..errors import TorchShareError

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from .._config import options
-from .._message import Message
+from .._pickling.message import Message
 from .._reducers import rehearsal, remedies
 from .._system import interrupts
 from ..errors import TorchShareError

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.nn import Module
 
-from .. import _message
-from .._message import Message
+from .._pickling import message as _message
+from .._pickling.message import Message
 from .._reducers import ATOMS, attributes, live, rehearsal
 from .._reducers.callables import hooks
 from .._reducers.callables.by_value import ByValue

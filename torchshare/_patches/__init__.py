@@ -6,8 +6,9 @@ that a `Patch` names takes the stock attribute and returns its replacement.
 
 import gc
 
-from .._heap import family, sparse_step
+from .._heap import family
 from .._reducers import storage as storage_reducer
+from .._sparse import steps as sparse_step
 from .._system.forks import lock
 from . import storage, table, tensor
 from .installation import Installation

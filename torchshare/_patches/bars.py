@@ -10,7 +10,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from .. import _message
+from .._pickling import message as _message
 from .._reducers import ATOMS
 from .installation import Feature, Patch
 

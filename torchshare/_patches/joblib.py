@@ -11,7 +11,7 @@ from .installation import Action, Feature, Undo
 def _make_backend(*args: Any, **kwargs: Any) -> Any:
     if not probes.works("joblib backend"):
         return sys.modules["joblib.parallel"].BACKENDS["loky"](*args, **kwargs)
-    return importlib.import_module("torchshare._joblib").Backend(*args, **kwargs)
+    return importlib.import_module("torchshare._data.joblib_backend").Backend(*args, **kwargs)
 
 
 def _register() -> Undo:

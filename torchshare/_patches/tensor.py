@@ -13,10 +13,11 @@ from torch.nn import Module, Parameter
 
 from .._compat.layouts import SPARSE, buffers
 from .._compat.torch_names import has_torch_function_unary
-from .._heap import sparse_step, storages
+from .._heap import storages
 from .._reducers import storage, wrapper
 from .._reducers.callables import hooks
 from .._reducers.tensor import watch_if_trained
+from .._sparse import steps as sparse_step
 from .installation import Action, Feature, Patch, Undo
 
 Method = Callable[..., Any]

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy
 
-from .. import _message
 from .._heap import family
-from .._message import Message
+from .._pickling import message as _message
+from .._pickling.message import Message
 from .._system import interrupts
 from ..errors import TorchShareError
 from . import frozen

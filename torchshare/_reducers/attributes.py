@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from .. import _message
-from .._message import Message
+from .._pickling import message as _message
+from .._pickling.message import Message
 from . import ATOMS, devices, plain
 from .callables import hooks
 

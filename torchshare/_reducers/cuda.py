@@ -5,8 +5,13 @@ from torch import Tensor, UntypedStorage
 
 from .._compat.cuda import was_received
 from .._compat.layouts import buffers
-from .._message import Message, leave_out
-from ..cuda import _allocation, _driver, _ipc, _move, _results, _storages
+from .._cuda import allocation as _allocation
+from .._cuda import driver as _driver
+from .._cuda import ipc as _ipc
+from .._cuda import move as _move
+from .._cuda import results as _results
+from .._cuda import storages as _storages
+from .._pickling.message import Message, leave_out
 from ..errors import TorchShareError
 from . import Reduced
 

@@ -7,7 +7,7 @@ from torch import Tensor, UntypedStorage
 
 from .._compat.tensors import DLPACK_TYPES, DTYPE_NAMES
 from .._heap import family, storages
-from .._message import Message
+from .._pickling.message import Message
 from .._system.extension import native
 from ..errors import TorchShareError
 from .storage import make_storage, on_block

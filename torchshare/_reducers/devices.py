@@ -19,7 +19,7 @@ from torch import Tensor, UntypedStorage
 from .._compat.layouts import buffers
 from .._compat.torch_names import reductions
 from .._config import options
-from .._message import Message
+from .._pickling.message import Message
 from ..errors import TorchShareError
 from . import Reduced
 from .callables import hooks

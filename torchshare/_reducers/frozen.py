@@ -9,8 +9,8 @@ import torch
 from torch import UntypedStorage
 from torch.multiprocessing import get_sharing_strategy
 
-from .. import _message
 from .._heap import api, storages
+from .._pickling import message as _message
 from . import Reduced
 
 # An array of these classes is nothing but its data, so a view describes it in full.

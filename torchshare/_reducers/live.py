@@ -9,8 +9,8 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from .. import _message
 from .._compat import probes
+from .._pickling import message as _message
 from . import Reduced
 
 # Threads that pickle (_WRITERS) or load (_READERS) messages on behalf of another thread. Each is known by the

@@ -10,7 +10,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar, final
 
-from .. import _message
+from .._pickling import message as _message
 from .._system import forks
 from ..errors import TorchShareError
 from . import Reduced

@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.nn import Module, RNNBase
 from torch.nn.utils import parametrize
 
-from .. import _message
 from .._compat.torch_names import SpectralNorm, WeightNorm
 from .._config import options
-from .._message import Message
+from .._pickling import message as _message
+from .._pickling.message import Message
 from ..errors import TorchShareError
 from . import Reduced, plain
 from .callables import hooks

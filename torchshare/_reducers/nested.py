@@ -5,7 +5,7 @@ from torch import Tensor
 
 from .._compat import probes
 from .._compat.torch_names import reductions
-from .._message import Message
+from .._pickling.message import Message
 from . import Reduced
 from .dense import View, describe, make_dense
 

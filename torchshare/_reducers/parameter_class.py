@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Parameter
 
-from .. import _message
-from .._message import Message
+from .._pickling import message as _message
+from .._pickling.message import Message
 from . import Reduced, attributes, plain
 
 

@@ -6,8 +6,8 @@ A pickler cannot take back what it has written. So anything that may have to be 
 import pickle
 from typing import Any
 
-from .. import _message
-from .._message import Message
+from .._pickling import message as _message
+from .._pickling.message import Message
 from .._system import interrupts
 from .table import Table
 

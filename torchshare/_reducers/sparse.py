@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._compat.layouts import buffers
 from .._compat.tensors import SPARSE_LAYOUTS
-from .._message import Message
+from .._pickling.message import Message
 from . import Reduced
 from .dense import describe, make_dense, make_plain
 

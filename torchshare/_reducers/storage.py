@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, UntypedStorage
 
-from .. import _message
 from .._compat import torch_names
 from .._heap import family, storages
+from .._pickling import message as _message
 from ..errors import TorchShareError
 from . import Reduced, devices, mapped_file, registered
 

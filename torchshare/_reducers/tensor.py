@@ -8,12 +8,12 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.nn.parameter import Parameter
 
-from .. import _message
 from .._compat import torch_names
 from .._compat.layouts import SPARSE, buffers
 from .._compat.torch_names import DisableTorchFunctionSubclass
-from .._heap import sparse_step
-from .._message import Message
+from .._pickling import message as _message
+from .._pickling.message import Message
+from .._sparse import steps as sparse_step
 from ..errors import TorchShareError
 from . import Reduced, attributes, devices, nested, parameter_class, quantized, registered, sparse, wrapper
 from . import storage as _storage

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _message
 from .._compat.torch_names import DisableTorchFunctionSubclass
+from .._pickling import message as _message
 from . import attributes
 from .callables import hooks
 from .tensor import reduces_itself, set_state

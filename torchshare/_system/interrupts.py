@@ -2,12 +2,15 @@
 
 A handler may raise any class, such as TimeoutError, at any point. Code that catches an exception and goes on
 must let a handler's exception through, since the program is waiting for it.
+
+Python calls a handler with two arguments: the signal's number, and the frame that it interrupts. No other call
+looks like that, so an exception is a handler's exactly if its traceback passes through such a call.
 """
 
-import functools
+import inspect
+import itertools
 import signal
-import threading
-from types import CodeType, FrameType
+from types import FrameType, TracebackType
 from typing import Any
 
 
@@ -22,37 +25,55 @@ def reraise(error: BaseException) -> None:
             del error
 
 
+class suppress:
+    """Like `contextlib.suppress`, but it never swallows what a signal handler has raised."""
+
+    def __init__(self, *classes: type[BaseException]) -> None:
+        self._classes = classes
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, cls: object, error: BaseException | None, traceback: TracebackType | None) -> bool:
+        return isinstance(error, self._classes) and not comes_from_handler(error)
+
+
 def comes_from_handler(error: BaseException) -> bool:
-    if threading.current_thread() is not threading.main_thread():
-        return False
-    handlers = set(map(_code_of, map(signal.getsignal, range(1, signal.NSIG))))
     entry = error.__traceback__
-    while entry is not None and entry.tb_next is not None:
-        frame = entry.tb_next.tb_frame
-        # A handler may have replaced itself, and is then missing from `handlers`. It can still be recognised
-        # by its arguments.
-        if frame.f_code in handlers or _was_given(frame, entry.tb_frame):
+    while entry is not None:
+        if _is_handler(entry.tb_frame):
             return True
         entry = entry.tb_next
     return False
 
 
-def _code_of(handler: Any) -> CodeType | None:
-    while isinstance(handler, functools.partial):
-        handler = handler.func
-    return getattr(handler, "__code__", None)
-
-
-def _was_given(frame: FrameType, interrupted: FrameType) -> bool:
-    """Whether `frame` was called with `interrupted` as an argument, perhaps within its `*args`.
-
-    Python passes a signal handler the frame that it has interrupted.
-    """
+def _is_handler(frame: FrameType) -> bool:
     # Skip torchshare's own frames. One of them may be handling the error, and reading its variables would
     # make a reference cycle through the traceback.
-    if frame.f_globals.get("__name__", "").startswith("torchshare."):
+    if frame.f_back is None or frame.f_globals.get("__name__", "").startswith("torchshare."):
         return False
-    for value in frame.f_locals.values():
-        if value is interrupted or (type(value) is tuple and any(item is interrupted for item in value[:4])):
-            return True
-    return False
+    if _is_running(frame):
+        # The error was caught below this frame, so a handler that has called torchshare is not its source.
+        return False
+    code, variables = frame.f_code, frame.f_locals
+    names = code.co_varnames[: code.co_argcount]
+    arguments: list[Any] = [variables[name] for name in names if name in variables]
+    if code.co_flags & inspect.CO_VARARGS:
+        rest = variables.get(code.co_varnames[code.co_argcount + code.co_kwonlyargcount])
+        arguments += rest if type(rest) is tuple else ()
+    if any(type(number) is int and given is frame.f_back for number, given in itertools.pairwise(arguments)):
+        return True
+    # A handler that has deleted or reassigned its arguments is known by its code. That proves nothing for a
+    # closure, since all functions that one decorator wraps have the same code.
+    return not code.co_freevars and any(code is _code_of(number) for number in range(1, signal.NSIG))
+
+
+def _is_running(frame: FrameType) -> bool:
+    caller = inspect.currentframe()
+    while caller is not None and caller is not frame:
+        caller = caller.f_back
+    return caller is not None
+
+
+def _code_of(number: int) -> object:
+    return getattr(signal.getsignal(number), "__code__", None)

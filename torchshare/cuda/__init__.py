@@ -8,9 +8,11 @@ from typing import TypeVar
 
 import torch
 
+from .._cuda import driver as _driver
+from .._cuda import move as _move
+from .._cuda import storages as _storages
+from .._cuda.driver import DeviceLike
 from ..errors import TorchShareError
-from . import _driver, _move, _storages
-from ._driver import DeviceLike
 
 __all__ = ["empty", "is_available", "share"]
 

@@ -6,7 +6,7 @@ import pickle
 from collections.abc import Callable
 from typing import Any
 
-from ... import _message
+from ..._pickling import message as _message
 from .. import Reduced
 from . import trailer
 

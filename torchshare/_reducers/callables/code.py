@@ -23,8 +23,8 @@ from typing import Any, NamedTuple
 import cloudpickle
 from torch import Tensor
 
-from ... import _message
 from ..._compat.layouts import buffers
+from ..._pickling import message as _message
 from ..._system import interrupts
 from .. import ATOMS, Reduced, rehearsal
 from ..plain import has_name, is_plain, lookup

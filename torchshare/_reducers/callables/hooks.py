@@ -18,10 +18,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ... import _message
 from ..._compat.torch_names import DisableTorchFunctionSubclass, RemovableHandle
 from ..._config import options
-from ..._message import Message
+from ..._pickling import message as _message
+from ..._pickling.message import Message
 from ...errors import TorchShareError, TorchShareWarning
 from .. import ATOMS, plain
 

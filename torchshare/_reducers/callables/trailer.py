@@ -5,8 +5,8 @@ import pickle
 from collections import OrderedDict
 from typing import Any, NamedTuple
 
-from ... import _message
-from ..._message import Message
+from ..._pickling import message as _message
+from ..._pickling.message import Message
 from ...errors import TorchShareError
 from .. import Reduced, devices
 from . import salvage

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 import torch
 
 from ..._compat.layouts import values_of
-from ..._heap.sparse_step import exact_addends
+from ..._sparse.steps import exact_addends
 
 _SCAN_ELEMENTS = 1 << 22
 

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ...distributed import _torchrun_node
+from ..._data.per_host import _torchrun_node
 from ...errors import TorchShareError, WorkerError
 from ..workers.crew import Crew
 from ..workers.monitor import Monitor

@@ -12,8 +12,8 @@ from ... import cuda
 from ..._compat import probes
 from ..._compat.layouts import values_of
 from ..._compat.torch_names import LAZY
-from ..._heap import sparse_step
-from ...cuda import _driver
+from ..._cuda import driver as _driver
+from ..._sparse import steps as sparse_step
 from ...errors import TorchShareError, TorchShareWarning
 from . import first_step, optimizer_state
 from .contents import Contents, contents_of, items_of, parameters_of

@@ -9,8 +9,8 @@ import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 
+from ..._cuda.results import make_sends_outlive_this_process
 from ..._reducers.callables.by_value import ByValue
-from ...cuda._results import make_sends_outlive_this_process
 from ..sharing import optimizer_extras, reach
 from ..sharing.audit import WorkerAudit
 from ..sharing.contents import Contents, contents_of

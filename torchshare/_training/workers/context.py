@@ -10,9 +10,9 @@ from pathlib import Path
 
 import torch
 
+from ..._cuda import driver as _driver
 from ..._patches import fork_server
 from ..._system import openmp
-from ...cuda import _driver
 
 # An optimizer's first step imports torch._dynamo, which takes about as long as torch itself.
 _PRELOAD = ("torch", "torch._dynamo", "torchshare", "torchshare._training")

@@ -16,8 +16,9 @@ from typing import Any
 
 import torch
 
-from ... import _diagnose, _message
+from ... import _diagnose
 from ..._channels.connections import read_to_load
+from ..._pickling import message as _message
 from ..._reducers import Reduced, storage
 from ..._reducers.callables.by_value import ByValue
 from .protocol import Job, WantsJob

@@ -24,7 +24,7 @@ PyMODINIT_FUNC PyInit__native() {
       PyModuleDef_HEAD_INIT, "torchshare._native", nullptr, -1, nullptr, nullptr, nullptr, nullptr, nullptr};
   PyObject* module = PyModule_Create(&definition);
   for (const auto add : {add_cuda, add_heap, add_hold, add_kept, add_pins, add_pipe, add_queue, add_reservation,
-                         add_scan, add_storages, add_swap}) {
+                         add_rows, add_scan, add_storages, add_swap}) {
     if (module && add(module) < 0) Py_CLEAR(module);
   }
   return module;

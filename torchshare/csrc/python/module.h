@@ -24,6 +24,7 @@ int add_pins(PyObject* module);
 int add_pipe(PyObject* module);
 int add_queue(PyObject* module);
 int add_reservation(PyObject* module);
+int add_rows(PyObject* module);
 int add_scan(PyObject* module);
 int add_storages(PyObject* module);
 int add_swap(PyObject* module);

@@ -8,7 +8,7 @@ import multiprocessing
 import traceback
 from collections.abc import Callable
 
-from ....cuda import _driver
+from ...._cuda import driver as _driver
 from ....errors import TorchShareError
 from . import driver_checks, tensor_checks
 from .harness import NotApplicable, Peer

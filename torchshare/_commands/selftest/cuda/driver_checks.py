@@ -6,8 +6,9 @@ import pickle
 from multiprocessing.reduction import ForkingPickler
 from types import SimpleNamespace
 
-from ....cuda import _allocation, _driver
-from ....cuda._allocation import Allocation
+from ...._cuda import allocation as _allocation
+from ...._cuda import driver as _driver
+from ...._cuda.allocation import Allocation
 from . import raw
 from .harness import Peer, expect, expect_fork_refusal, open_descriptors, reverse_devices
 

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import cloudpickle
 
-from ....cuda import _driver
+from ...._cuda import driver as _driver
 
 _TIMEOUT_S = 60
 

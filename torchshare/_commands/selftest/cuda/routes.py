@@ -9,7 +9,7 @@ from torch import Tensor
 from .... import cuda
 from ...._compat.cuda import was_received
 from ...._compat.layouts import buffers
-from ....cuda import _allocation
+from ...._cuda import allocation as _allocation
 from .harness import expect
 
 _T = TypeVar("_T", Tensor, list[Tensor])

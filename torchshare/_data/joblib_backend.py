@@ -1,0 +1,259 @@
+"""The joblib backend "torchshare": loky's workers, with tasks and results as torchshare's messages.
+
+Loky carries each message as plain bytes, so torchshare cannot see when one is lost. Each pool therefore has a
+pipe that nothing is written to, and all its tickets are issued on that pipe's channel. Closing the pipe frees
+every task and result that was left unread. The workers join the parent's family, so a result outlives its
+worker.
+
+A pool has an executor of its own. Loky's reusable executor is left to joblib's default backend.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import multiprocessing
+import os
+import pickle
+import queue
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from multiprocessing import reduction
+from typing import Any, NamedTuple
+
+import numpy
+from joblib import _memmapping_reducer
+from joblib._parallel_backends import (
+    AutoBatchingMixin,
+    FallbackToBackend,
+    LokyBackend,
+    ParallelBackendBase,
+    SequentialBackend,
+)
+from joblib.externals.loky import process_executor
+
+from .. import _config
+from .._channels import routes
+from .._heap import family
+from .._pickling.message import Route
+from .._reducers import Reduced
+from .._reducers.callables.by_value import ByValue
+from .._reducers.table import table_for
+from .._system import forks
+from .encoding import encode_for
+
+# Loky pickles a task's exception itself. The script's exception classes come back as the same classes only
+# if one copy of cloudpickle handles both directions, and joblib before 1.6 has its own copy.
+try:
+    from joblib.externals import cloudpickle
+except ImportError:
+    import cloudpickle
+
+_IDLE_TIMEOUT_S = 300  # as in joblib's default backend
+_PARENT_CHECK_S = 0.5
+
+
+class _Pickler(cloudpickle.Pickler):
+    """Pickles data with torchshare's reducers, and functions and classes by cloudpickle's rules.
+
+    Loky's workers never run the script, so they cannot import what it defines.
+    """
+
+    def __init__(self, file: Any, protocol: int) -> None:
+        self.dispatch_table = table = table_for(protocol)
+        table.by_value = True
+        table.update(cloudpickle.Pickler._dispatch_table)
+        super().__init__(file, protocol)
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, numpy.ndarray):
+            # Programs collect results in a numpy.memmap, so the worker must map the same file, as it does
+            # with joblib's own backend.
+            mapped = _memmapping_reducer._get_backing_memmap(obj)
+            if isinstance(mapped, numpy.memmap) and mapped.filename is not None:
+                return _memmapping_reducer._reduce_memmap_backed(obj, mapped)
+        return super().reducer_override(obj)
+
+
+def _encode(route: Route, obj: object) -> bytes:
+    return encode_for(route, ByValue(obj, _Pickler))
+
+
+def _run(route: Route, task: bytes) -> bytes:
+    return _encode(route, pickle.loads(task)())
+
+
+class _Invitation:
+    """What a worker needs to join this process's family and to run the user's initializer.
+
+    Loky pickles it anew for each worker that it starts, so each worker gets tickets of its own.
+    """
+
+    def __init__(self, route: Route, settings: _Settings) -> None:
+        self._route, self._setup = route, (settings.initializer, settings.initargs)
+        heap = family.home()
+        self._descriptor = None if heap is None else heap.reopen()
+
+    def __reduce__(self) -> Reduced:
+        seat = None if self._descriptor is None else reduction.DupFd(self._descriptor)
+        return tuple, (((_config.variables(), seat), os.getpid(), _encode(self._route, self._setup)),)
+
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
+        if getattr(self, "_descriptor", None) is not None:
+            close(self._descriptor)  # type: ignore[arg-type]
+
+
+def _start_worker(invitation: tuple[object, int, bytes]) -> None:
+    start, parent, setup = invitation
+    if os.name == "posix":
+        # Only on POSIX: elsewhere there is no heap, and getppid() does not show that the parent has ended.
+        threading.Thread(target=_exit_after, args=(parent,), name="torchshare parent", daemon=True).start()
+    setattr(multiprocessing.current_process(), family.START, start)
+    family.join_parent()
+    family.leave_seat()
+    # Loky replaces a worker whose memory has grown a lot. Its own measure would include the shared tensors
+    # that the worker has read, so it is given one that counts private memory only.
+    process_executor._get_memory_usage = _private_memory
+    initializer, initargs = pickle.loads(setup)
+    if initializer is not None:
+        initializer(*initargs)
+
+
+def _exit_after(parent: int) -> None:
+    """End this worker once its parent has ended.
+
+    Loky's workers outlive a parent that was killed, and would keep the parent's whole heap in memory.
+    """
+    while os.getppid() == parent:
+        time.sleep(_PARENT_CHECK_S)
+    os._exit(1)
+
+
+def _private_memory(pid: int, force_gc: bool = False) -> int:
+    import psutil  # Loky calls this function only if psutil is installed.
+
+    if force_gc:
+        gc.collect()
+    memory = psutil.Process(pid).memory_info()
+    return memory.rss - getattr(memory, "shared", 0)
+
+
+class _Settings(NamedTuple):
+    """The settings of a pool. A later call with the same settings reuses the pool."""
+
+    workers: int
+    env: dict[str, str]
+    options: object
+    idle_timeout: float
+    initializer: Callable[..., object] | None
+    initargs: Any
+
+
+class _Pool:
+    def __init__(self, settings: _Settings) -> None:
+        self.settings = settings
+        self._reader, writer = multiprocessing.Pipe(duplex=False)
+        with writer:
+            self._route = routes.of(writer)
+        self._executor = process_executor.ProcessPoolExecutor(
+            settings.workers,
+            timeout=settings.idle_timeout,
+            env=settings.env,
+            initializer=_start_worker,
+            initargs=(_Invitation(self._route, settings),),
+        )
+
+    def serves(self, settings: _Settings) -> bool:
+        # The initializer's arguments are compared by identity, since == on arrays gives no single answer.
+        same = self.settings[:-1] == settings[:-1] and self.settings.initargs is settings.initargs
+        return same and not self._executor._flags.broken
+
+    def submit(self, task: Callable[[], object]) -> Future[bytes]:
+        try:
+            return self._executor.submit(_run, self._route, _encode(self._route, task))
+        except Exception as error:
+            # Joblib also submits from loky's thread, where a raised error would be lost. So the future
+            # carries it.
+            future = Future[bytes]()
+            future.set_exception(error)
+            return future
+
+    def kill(self) -> None:
+        # Loky's shutdown forgets the waiting tasks but not their numbers, and its thread then crashes. So
+        # refuse new tasks, and remove the numbers.
+        self._executor._flags.flag_as_shutting_down()
+        with contextlib.suppress(queue.Empty):
+            while True:
+                self._executor._work_ids.get_nowait()
+        self._executor.shutdown(kill_workers=True)
+        self._reader.close()
+
+
+# The pool of the last call, while no call is using it. A pool that is dropped lets its workers exit.
+_idle: list[_Pool] = []
+forks.in_child(_idle.clear)
+
+
+def _take_pool(settings: _Settings) -> _Pool:
+    try:
+        pool = _idle.pop()
+    except IndexError:
+        return _Pool(settings)
+    return pool if pool.serves(settings) else _Pool(settings)
+
+
+class Backend(AutoBatchingMixin, ParallelBackendBase):
+    """A joblib backend with the default one's batching, limits on threads and rules for nested calls.
+
+    It does not inherit from LokyBackend, since joblib would then expect a folder of temporary files.
+    """
+
+    supports_retrieve_callback = True
+    supports_inner_max_num_threads = True
+    effective_n_jobs = LokyBackend.effective_n_jobs
+    _pool: _Pool | None = None
+
+    def configure(self, n_jobs: int = 1, parallel: Any = None, **given: Any) -> int:
+        n_jobs = self.effective_n_jobs(n_jobs)
+        if n_jobs == 1:
+            raise FallbackToBackend(SequentialBackend(nesting_level=self.nesting_level))
+        given = {**getattr(self, "backend_kwargs", {}), **given}
+        self._settings = _Settings(
+            n_jobs,
+            self._prepare_worker_env(n_jobs),
+            _config.variables(),
+            given.get("idle_worker_timeout") or _IDLE_TIMEOUT_S,
+            given.get("initializer"),
+            given.get("initargs", ()),
+        )
+        if self._pool is not None and not self._pool.serves(self._settings):
+            self._pool = None
+        self.parallel = parallel
+        return n_jobs
+
+    def submit(self, func: Callable[[], object], callback: Any = None) -> Future[bytes]:
+        # All calls within one `parallel_config` share this backend, and each gives the pool back when it
+        # ends. So the pool may have to be taken again here.
+        pool = self._pool = self._pool or _take_pool(self._settings)
+        future = pool.submit(func)
+        future.add_done_callback(lambda _: pool)  # keeps the pool's channel open until the result is loaded
+        if callback is not None:
+            future.add_done_callback(callback)
+        return future
+
+    apply_async = submit  # its name before joblib 1.5
+
+    def retrieve_result_callback(self, future: Future[bytes]) -> Any:
+        return pickle.loads(future.result())
+
+    def terminate(self) -> None:
+        if self._pool is not None:
+            _idle[:], self._pool = [self._pool], None
+        self.reset_batch_stats()
+
+    def abort_everything(self, ensure_ready: bool = True) -> None:
+        pool, self._pool = self._pool, None  # The next task starts another pool.
+        if pool is not None:
+            pool.kill()

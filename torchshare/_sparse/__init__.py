@@ -1,0 +1,1 @@
+"""What sparse tensors need beyond being sent: optimizer steps, collating, gathering rows, and DDP."""
