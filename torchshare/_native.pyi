@@ -23,12 +23,28 @@ class Hold:
     def address(self) -> int: ...
     @property
     def length(self) -> int: ...
+    def private_view(self) -> PrivateView:
+        """A new view of a block, whose writes no other view or process sees."""
     def alone(self) -> bool:
         """Whether nothing but this process pins the record."""
     def name(self) -> bytes:
         """A channel's name, under which tickets are posted on it."""
     def keep_unread(self) -> None:
         """Let a channel's tickets outlive it."""
+
+@final
+class PrivateView:
+    """A writable buffer with the bytes of a block that no longer changes. It holds the block.
+
+    It is mapped copy-on-write. It is a copy if the block is small, or if this process is short of mappings.
+    """
+
+    @property
+    def block(self) -> Hold: ...
+    @property
+    def address(self) -> int: ...
+    @property
+    def length(self) -> int: ...
 
 @final
 class Heap:
@@ -38,6 +54,13 @@ class Heap:
     def id(self) -> int: ...
     def allocate(self, length: int, source: int, /) -> Hold:
         """A new block, with `length` bytes copied from the address `source` unless that is 0."""
+    def zeros(self, length: int, /) -> Hold: ...
+    def snapshot(self, buffer: Any, /) -> Hold:
+        """A new block with the bytes of a C- or Fortran-contiguous buffer. No other thread runs meanwhile."""
+    def redeem_into(self, ticket: bytes, buffer: Any, /) -> bool:
+        """Copy the ticket's block into a contiguous buffer of its length. False if it is of another heap."""
+    def cancel_all_in(self, message: Any, /) -> None:
+        """End each unread ticket of this heap that stands in the bytes of a message."""
     def redeem(self, ticket: bytes, /) -> Hold | None:
         """What the ticket pins, or None if it is of another heap."""
     def cancel(self, ticket: bytes, /) -> None: ...

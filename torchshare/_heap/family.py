@@ -132,6 +132,21 @@ def redeem(ticket: bytes) -> Hold:
     return hold
 
 
+def redeem_into(ticket: bytes, buffer: Any) -> None:
+    """Copy the ticket's block into a contiguous buffer of the same length, and end the ticket.
+
+    This works in a process that has little address space left, or has closed its descriptors.
+    """
+    if _home is None or not _home.redeem_into(ticket, buffer):
+        _heap_of(ticket).redeem_into(ticket, buffer)
+
+
+def cancel_unread(message: Any) -> None:
+    """End the tickets that a failed load has left unread in the bytes of a message."""
+    for heap in heaps():
+        heap.cancel_all_in(message)
+
+
 def cannot_read() -> TorchShareError:
     return TorchShareError(
         f"This message holds a tensor in torchshare's heap, which this process cannot read: "

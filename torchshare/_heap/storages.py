@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+import torch
 from torch import Tensor, UntypedStorage
 
 from .._compat.tensors import shared_by_torch
@@ -20,7 +21,7 @@ from ..errors import TorchShareError
 from . import family, kept
 
 if TYPE_CHECKING:
-    from .._native import Hold
+    from .._native import Hold, PrivateView
 
 _SHARED_EMPTY = "_torchshare_shared_empty"
 
@@ -81,12 +82,19 @@ def let_go(storage: UntypedStorage) -> None:
         kept.review_if_due()
 
 
-def allocate(length: int) -> UntypedStorage | None:
+def allocate(length: int, *, zeros: bool = False) -> UntypedStorage | None:
     """Returns a new storage in the heap, or None if this process has no heap."""
     heap = family.home()
     if heap is None:
         return None
-    return storage_of(heap.allocate(length, 0)) if length else mark_empty(UntypedStorage(0, device="cpu"))
+    if length == 0:
+        return mark_empty(UntypedStorage(0, device="cpu"))
+    return storage_of(heap.zeros(length) if zeros else heap.allocate(length, 0))
+
+
+def private_storage(view: PrivateView, offset: int = 0, length: int = -1) -> UntypedStorage:
+    """A storage over a view's bytes, or a part of them that is not empty. It keeps the view alive."""
+    return torch.frombuffer(view, dtype=torch.uint8, count=length, offset=offset).untyped_storage()
 
 
 def storage_of(block: Hold) -> UntypedStorage:

@@ -41,11 +41,11 @@ def keep_block(stock: Method) -> Method:
 
 
 def new_shared(stock: Any) -> Any:
-    """Makes `_new_shared` allocate in the heap. `default_collate` and PyG build their batches with it."""
+    """Makes `_new_shared` allocate in the heap. It gives zeros, as torch's new file does."""
 
     def _new_shared(cls: type, size: int, *, device: Any = "cpu", **kwargs: Any) -> UntypedStorage:
         ours = torch.device(device).type == "cpu" and not kwargs and not reducer.goes_elsewhere()
-        storage = storages.allocate(size) if ours else None
+        storage = storages.allocate(size, zeros=True) if ours else None
         return storage if storage is not None else stock.__func__(cls, size, device=device, **kwargs)
 
     return classmethod(_new_shared)

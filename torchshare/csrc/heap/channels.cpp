@@ -1,4 +1,6 @@
 // Channels and the tickets that travel on them.
+#include <cstring>
+
 #include "heap.h"
 
 namespace torchshare::heap {
@@ -105,18 +107,53 @@ List* Heap::list_of_ticket(Index index) const {
   return record.ticket.channel != kNone ? &table_[record.ticket.channel].unread : nullptr;
 }
 
-Hold Heap::redeem(const Ticket& ticket) {
-  Lock lock(*this);
-  make_ready_to_hold();
+Index Heap::target_of(const Ticket& ticket) const {
   const Index target = ticket.target.index;
   if (ticket.heap != id() || !table_.matches(target, ticket.target.serial) || table_[target].kind == Kind::Ticket) {
     throw Expired("this message's shared memory is gone: the message was loaded before and its tensors dropped, or "
                   "its channel was closed first. Load a message once, or send it again. To keep a tensor as bytes, "
                   "use pickle.dumps or torch.save, not ForkingPickler.");
   }
-  const Hold result = hold_target(target);
+  return target;
+}
+
+Hold Heap::redeem(const Ticket& ticket) {
+  Lock lock(*this);
+  make_ready_to_hold();
+  const Hold result = hold_target(target_of(ticket));
   if (is_ticket(ticket)) drop_ticket(ticket.self.index);  // PINNED
   return result;
+}
+
+void Heap::redeem_copy(const Ticket& ticket, char* target, uint64_t length) {
+  const char* source;
+  uint64_t offset;
+  {
+    Lock lock(*this);
+    make_ready_to_hold();
+    const Index block = target_of(ticket);
+    if (table_[block].kind != Kind::Block || table_[block].size - table_[block].slack != length) {
+      throw Error("a ticket does not lead to the " + describe_bytes(length) + " that its message expects.");
+    }
+    source = space_.enter_if_cheap(block);
+    offset = space_.file_offset(block);
+    hold(block, nullptr);
+    if (is_ticket(ticket)) drop_ticket(ticket.self.index);  // PINNED
+  }
+  try {
+    source ? void(std::memcpy(target, source, length)) : file_.copy_out(offset, target, length);
+  } catch (const std::exception&) {
+    release(ticket.target.index);
+    throw;
+  }
+  release(ticket.target.index);
+}
+
+void Heap::cancel_all_in(const char* bytes, size_t length) {
+  for (const Ticket& ticket : Ticket::find_all(id(), bytes, length)) {
+    Lock lock(*this);
+    if (is_ticket(ticket) && !is_staged(ticket)) drop_ticket(ticket.self.index);
+  }
 }
 
 void Heap::cancel(const Ticket& ticket) {

@@ -2,13 +2,17 @@
 
 #include <fcntl.h>
 #include <sys/resource.h>
+#include <sys/syscall.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cinttypes>
 #include <cstring>
 
 namespace torchshare::heap {
 namespace {
+
+constexpr uint64_t kWindow = 256 << 10;  // how much copy_out() maps at a time
 
 uint64_t soft_limit(int resource) {
   rlimit limit{RLIM_INFINITY, RLIM_INFINITY};
@@ -48,11 +52,15 @@ bool allocate(int descriptor, int mode, uint64_t offset, uint64_t size) {
 
 }  // namespace
 
+bool address_space_is_limited() { return soft_limit(RLIMIT_AS) != RLIM_INFINITY; }
+
 File::File(Descriptor descriptor) : descriptor_(std::move(descriptor)) {
   struct stat status;
   if (fstat(descriptor_.get(), &status) != 0) fail("inspect the shared heap");
   device_ = status.st_dev;
   inode_ = status.st_ino;
+  void* page = mmap(nullptr, page_size(), PROT_READ | PROT_WRITE, MAP_SHARED, descriptor_.get(), 0);
+  if (page != MAP_FAILED) first_page_ = {page, page_size()};
 }
 
 File::~File() {
@@ -105,8 +113,8 @@ void File::grow(uint64_t size) const {
 }
 
 Mapping File::map(uint64_t offset, uint64_t size) const {
-  require_intact();
-  void* address = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor(), offset);
+  void* address = intact() ? mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor(), offset)
+                           : map_without_descriptor(offset, size);
   if (address != MAP_FAILED) {
     madvise(address, size, MADV_DONTDUMP);  // A core dump would allocate a page for every hole in the file.
     return {address, size};
@@ -117,6 +125,32 @@ Mapping File::map(uint64_t offset, uint64_t size) const {
               (limit == RLIM_INFINITY ? "Raise vm.max_map_count"
                                       : "The limit is " + describe_bytes(limit) + ": raise `ulimit -v` (RLIMIT_AS)") +
               ", or hold fewer tensors at once.");
+}
+
+// With an old size of 0, mremap makes a second mapping of the same file. remap_file_pages then moves it to `offset`.
+void* File::map_without_descriptor(uint64_t offset, uint64_t size) const {
+  void* address = mremap(first_page_.as<void>(), 0, size, MREMAP_MAYMOVE);
+  if (address == MAP_FAILED && errno == ENOMEM) return MAP_FAILED;
+  Mapping mapping(address == MAP_FAILED ? nullptr : address, size);
+  if (mapping && syscall(SYS_remap_file_pages, address, size, 0, offset / page_size(), MAP_NONBLOCK) == 0) {
+    return mapping.release();
+  }
+  require_intact();
+  return MAP_FAILED;
+}
+
+Mapping File::map_private(uint64_t offset, uint64_t size) const noexcept {
+  if (!intact()) return {};
+  void* address = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE, descriptor(), offset);
+  return address == MAP_FAILED ? Mapping() : Mapping(address, size);
+}
+
+void File::copy_out(uint64_t offset, char* target, uint64_t size) const {
+  for (uint64_t at = 0; at < size; at += kWindow) {
+    const uint64_t length = std::min(size - at, kWindow), lead = (offset + at) % page_size();
+    if (read(offset + at, target + at, length)) continue;
+    std::memcpy(target + at, map(offset + at - lead, lead + length).as<char>() + lead, length);
+  }
 }
 
 bool File::read(uint64_t offset, void* target, uint64_t size) const noexcept {

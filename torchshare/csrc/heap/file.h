@@ -10,6 +10,8 @@
 
 namespace torchshare::heap {
 
+bool address_space_is_limited();
+
 class File {
  public:
   static File create(uint64_t id);
@@ -24,7 +26,12 @@ class File {
   uint64_t resident_bytes() const noexcept;
 
   void grow(uint64_t size) const;
+  // This works without the descriptor too.
   Mapping map(uint64_t offset, uint64_t size) const;
+  // Maps pages copy-on-write. The result is empty if that fails.
+  Mapping map_private(uint64_t offset, uint64_t size) const noexcept;
+  // Copies bytes out of the file, with little address space and no need for the descriptor.
+  void copy_out(uint64_t offset, char* target, uint64_t size) const;
   bool read(uint64_t offset, void* target, uint64_t size) const noexcept;
   // The kernel runs only one of these three at a time on a file, so callers keep `size` to a few MiB.
   bool write(uint64_t offset, const void* source, uint64_t size) const noexcept;
@@ -44,8 +51,10 @@ class File {
  private:
   explicit File(Descriptor descriptor);
   bool inspect(struct stat& status) const noexcept;
+  void* map_without_descriptor(uint64_t offset, uint64_t size) const;
 
   Descriptor descriptor_;
+  Mapping first_page_;  // leads to the file after the descriptor is closed
   dev_t device_;
   ino_t inode_;
 };

@@ -216,6 +216,28 @@ void Heap::fill(const Allocation& allocation, const void* source) const {
   if (header_.writer == record.serial) header_.last_write = 0;
 }
 
+// The edges of a cold range can lie in pages that were never punched out, so its bytes are not known to be zeros.
+// Punching its whole pages again costs next to nothing, and makes sure.
+void Heap::clear(const Allocation& allocation) const {
+  const auto& [record, address, length] = allocation.hold;
+  const uint64_t start = allocation.file_offset;
+  const uint64_t from = round_up(start + allocation.warm, page_size()), to = round_down(start + length, page_size());
+  const bool punched = from < to && file_.punch(from, to - from);
+  fill(allocation, nullptr);
+  std::memset(address, 0, punched ? from - start : length);
+  if (punched) std::memset(address + (to - start), 0, start + length - to);
+}
+
+Mapping Heap::map_private(const Hold& block) {
+  uint64_t offset;
+  {
+    Lock lock(*this);
+    offset = space_.file_offset(block.record.index);
+  }
+  const uint64_t lead = offset % page_size();
+  return file_.map_private(offset - lead, lead + block.length);
+}
+
 // Write calls on one file wait for each other, and page faults do not. So only one block at a time is filled by write
 // calls. A race here lets two blocks be written at once, which only costs time.
 bool Heap::may_write(const Allocation& allocation) const {

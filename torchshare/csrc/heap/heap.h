@@ -59,6 +59,11 @@ class Heap {
   Allocation allocate(uint64_t length);
   // Gives the block its pages, and copies `source` into them unless it is null. Takes no lock.
   void fill(const Allocation& allocation, const void* source) const;
+  // Like fill(), with zeros.
+  void clear(const Allocation& allocation) const;
+  // Maps a block that this process holds copy-on-write. The mapping starts at the edge of the block's first page, and
+  // is empty if it cannot be made.
+  Mapping map_private(const Hold& block);
   void release(Index index) noexcept;
   // Whether nothing but this process pins the record.
   bool alone(Index index);
@@ -76,7 +81,12 @@ class Heap {
   // Ends the ticket, and returns a hold on its target. A ticket can be redeemed again for as long as anything else
   // pins the target.
   Hold redeem(const Ticket& ticket);
+  // Like redeem() for a block of `length` bytes, but copies them to `target` and keeps no hold. It works in a process
+  // that has little address space left, or has closed the heap's descriptor.
+  void redeem_copy(const Ticket& ticket, char* target, uint64_t length);
   void cancel(const Ticket& ticket);
+  // Ends each posted ticket of this heap that stands in the bytes of a message.
+  void cancel_all_in(const char* bytes, size_t length);
 
   // The family's shelf (shelf.h). A forked child inherits it, and any other child adopts its two descriptors.
   std::vector<int> open_shelf();
@@ -179,6 +189,7 @@ class Heap {
   std::vector<Reference> orphans_worth_a_look(bool thorough);
   void drop_unread(Reference channel);
   Reference add_ticket(Index target);
+  Index target_of(const Ticket& ticket) const;
   bool is_ticket(const Ticket& ticket) const;
   bool is_staged(const Ticket& ticket) const;
   List* list_of_ticket(Index index) const;

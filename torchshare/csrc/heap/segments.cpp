@@ -95,6 +95,15 @@ char* Space::enter(Index range) {
   return view.mapping.as<char>() + table_[range].offset;
 }
 
+char* Space::enter_if_cheap(Index range) {
+  const uint16_t number = table_[range].segment;
+  if (number >= views_.size()) views_.resize(number + 1);
+  if (views_[number].mapping || (!address_space_is_limited() && try_to_map(range))) return enter(range);
+  views_[number].serial = header_.segments[number].serial;
+  views_[number].users += 1;
+  return nullptr;
+}
+
 bool Space::note_mapped(Index index, uint64_t warm) noexcept {
   const Record& block = table_[index];
   if (arena_for(block.size) == kSmall) return true;

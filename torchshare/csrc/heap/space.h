@@ -83,6 +83,8 @@ class Space {
   // A segment stays mapped in this process from enter() until the matching leave().
   char* enter(Index range);
   void leave(uint16_t segment) noexcept { views_[segment].users -= 1; }
+  // Like enter(), but returns null where mapping the segment would use up address space that is limited.
+  char* enter_if_cheap(Index range);
   bool try_to_map(Index range);
   // Returns the address of a range without enter(). The address is valid only until the next call that maps a
   // segment, or until the heap's lock is released.

@@ -39,6 +39,19 @@ Checksum checksum(const unsigned char* bytes) {
 }
 static_assert((kChecked - 1) % sizeof(uint64_t) == 0);
 
+// Returns whether the bytes are a whole ticket.
+bool read_ticket(const unsigned char* bytes, Ticket& ticket) {
+  const unsigned char* at = bytes + 1;
+  const auto get = [&](auto& field) {
+    std::memcpy(&field, at, sizeof field);
+    at += sizeof field;
+  };
+  Checksum expected;
+  for_each_field(ticket, get);
+  get(expected);
+  return expected == checksum(bytes);
+}
+
 }  // namespace
 
 Ticket::Bytes Ticket::encode() const {
@@ -60,20 +73,20 @@ Ticket Ticket::decode(const void* source, size_t size) {
                 std::to_string(kVersion) + ". Install the same version of torchshare for sender and receiver. " +
                 "If they have it, the message was damaged on its way.");
   }
-  if (size == sizeof(Bytes)) {
-    const unsigned char* at = bytes + 1;
-    const auto get = [&](auto& field) {
-      std::memcpy(&field, at, sizeof field);
-      at += sizeof field;
-    };
-    Ticket ticket;
-    Checksum expected;
-    for_each_field(ticket, get);
-    get(expected);
-    if (expected == checksum(bytes)) return ticket;
-  }
+  if (Ticket ticket; size == sizeof(Bytes) && read_ticket(bytes, ticket)) return ticket;
   throw Error("a shared tensor's ticket is damaged. Check that only one reader at a time reads this channel, "
               "and that nothing changes a message's bytes; then send the tensor again.");
+}
+
+std::vector<Ticket> Ticket::find_all(uint64_t heap, const char* bytes, size_t size) {
+  unsigned char opening[1 + sizeof heap] = {kVersion};
+  std::memcpy(opening + 1, &heap, sizeof heap);
+  std::vector<Ticket> tickets;
+  for (const char *at = bytes, *end = bytes + size;; ++at) {
+    at = static_cast<const char*>(memmem(at, end - at, opening, sizeof opening));
+    if (!at || size_t(end - at) < sizeof(Bytes)) return tickets;
+    if (Ticket ticket; read_ticket(reinterpret_cast<const unsigned char*>(at), ticket)) tickets.push_back(ticket);
+  }
 }
 
 }  // namespace torchshare::heap

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <vector>
 
 #include "layout.h"
 
@@ -29,6 +30,8 @@ struct Ticket {
   Bytes encode() const;
   // Throws for bytes of another version, or that were changed on their way.
   static Ticket decode(const void* bytes, size_t size);
+  // The tickets of one heap that stand anywhere in a message's bytes.
+  static std::vector<Ticket> find_all(uint64_t heap, const char* bytes, size_t size);
 };
 
 }  // namespace torchshare::heap

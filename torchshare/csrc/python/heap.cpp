@@ -1,5 +1,5 @@
 // Heap as a Python object. _native.pyi documents it.
-#include "objects.h"
+#include "reference.h"
 // Python.h comes first.
 #include <structmember.h>
 #include <sys/prctl.h>
@@ -65,22 +65,74 @@ void heap_dealloc(HeapObject* self) {
   destroy(object(self));
 }
 
+// A new block, once `fill` has given it its pages and contents.
+template <class Fill>
+PyObject* new_block(HeapObject* self, uint64_t length, Fill fill) {
+  const heap::Allocation allocation = self->heap->allocate(length);
+  try {
+    fill(allocation);
+  } catch (const std::exception&) {
+    self->heap->release(allocation.hold.record.index);
+    throw;
+  }
+  return wrap(self, allocation.hold);
+}
+
 PyObject* heap_allocate(HeapObject* self, PyObject* const* arguments, Py_ssize_t count) {
   if (count != 2) return PyErr_Format(PyExc_TypeError, "allocate() takes a length and a source address");
   const uint64_t length = PyLong_AsUnsignedLongLong(arguments[0]);
   const void* source = PyErr_Occurred() ? nullptr : PyLong_AsVoidPtr(arguments[1]);
   if (PyErr_Occurred()) return nullptr;
   return guarded([&] {
-    const heap::Allocation allocation = self->heap->allocate(length);
-    const auto fill = [&] { self->heap->fill(allocation, source); };
-    try {
+    return new_block(self, length, [&](const heap::Allocation& allocation) {
+      const auto fill = [&] { self->heap->fill(allocation, source); };
       const bool ready = !source && allocation.warm == length && allocation.mapped;
       length >= kSmallestWithoutGil && !ready ? without_gil(fill) : fill();
-    } catch (const std::exception&) {
-      self->heap->release(allocation.hold.record.index);
-      throw;
-    }
-    return wrap(self, allocation.hold);
+    });
+  });
+}
+
+PyObject* heap_zeros(HeapObject* self, PyObject* number) {
+  const uint64_t length = PyLong_AsUnsignedLongLong(number);
+  if (PyErr_Occurred()) return nullptr;
+  return guarded([&] {
+    return new_block(self, length, [&](const heap::Allocation& allocation) {
+      const auto clear = [&] { self->heap->clear(allocation); };
+      length >= kSmallestWithoutGil ? without_gil(clear) : clear();
+    });
+  });
+}
+
+PyObject* heap_snapshot(HeapObject* self, PyObject* source) {
+  return entry([&] {
+    const Buffer buffer(source, PyBUF_ANY_CONTIGUOUS);
+    return new_block(self, buffer.length(), [&](const auto& allocation) { self->heap->fill(allocation, buffer.bytes()); });
+  });
+}
+
+// The hold for which a queue has already exchanged the ticket, or null.
+HoldObject* redeemed_by_queue(HeapObject* self, const heap::Ticket& ticket) {
+  HoldObject* held = ticket.target.index < self->holds->size() ? (*self->holds)[ticket.target.index] : nullptr;
+  return held && held->redeemed == ticket.self.serial ? held : nullptr;
+}
+
+PyObject* heap_redeem_into(HeapObject* self, PyObject* const* arguments, Py_ssize_t count) {
+  return entry([&] {
+    expect_arguments(count, 2);
+    const heap::Ticket ticket = decode(arguments[0]);
+    if (ticket.heap != self->id) Py_RETURN_FALSE;
+    const Buffer target(arguments[1], PyBUF_ANY_CONTIGUOUS | PyBUF_WRITABLE);
+    const auto copy = [&] { self->heap->redeem_copy(ticket, target.bytes(), target.length()); };
+    target.length() >= kSmallestWithoutGil ? without_gil(copy) : copy();
+    Py_RETURN_TRUE;
+  });
+}
+
+PyObject* heap_cancel_all_in(HeapObject* self, PyObject* data) {
+  return entry([&] {
+    const Buffer message(data, PyBUF_SIMPLE);
+    self->heap->cancel_all_in(message.bytes(), message.length());
+    Py_RETURN_NONE;
   });
 }
 
@@ -88,8 +140,7 @@ PyObject* heap_redeem(HeapObject* self, PyObject* bytes) {
   return guarded([&] {
     const heap::Ticket ticket = decode(bytes);
     if (ticket.heap != self->id) Py_RETURN_NONE;
-    HoldObject* held = ticket.target.index < self->holds->size() ? (*self->holds)[ticket.target.index] : nullptr;
-    if (held && held->redeemed == ticket.self.serial) return Py_NewRef(object(held));
+    if (HoldObject* held = redeemed_by_queue(self, ticket)) return Py_NewRef(object(held));
     return wrap(self, self->heap->redeem(ticket));
   });
 }
@@ -222,7 +273,11 @@ PyObject* origin(PyObject*, PyObject* bytes) {
 
 PyMethodDef heap_methods[] = {
     method("allocate", heap_allocate, METH_FASTCALL),
+    method("zeros", heap_zeros, METH_O),
+    method("snapshot", heap_snapshot, METH_O),
     method("redeem", heap_redeem, METH_O),
+    method("redeem_into", heap_redeem_into, METH_FASTCALL),
+    method("cancel_all_in", heap_cancel_all_in, METH_O),
     method("cancel", heap_cancel, METH_O),
     method("open_channel", heap_open_channel, METH_O),
     method("reserve_seat", heap_reserve_seat, METH_NOARGS),

@@ -1,12 +1,75 @@
-// Hold as a Python object. _native.pyi documents it.
-#include "objects.h"
+// Hold and PrivateView as Python objects. _native.pyi documents them.
+#include "reference.h"
 // Python.h comes first.
 #include <structmember.h>
 
 namespace torchshare::python {
 namespace {
 
-PyTypeObject* hold_type;
+// A mapping takes one of the 65,530 that a process may have by default (vm.max_map_count), and at least one page. So a
+// view is a copy if its block is small, or if views have a quarter of those mappings already. Very large blocks
+// cannot be so many, and are always mapped.
+constexpr uint64_t kSmallestMappedView = 4 << 10, kSmallestAlwaysMapped = 16 << 20;
+constexpr uint64_t kMostMappedViews = 16 << 10;
+
+struct PrivateViewObject {
+  PyObject_HEAD
+  PyObject* block;
+  char* address;
+  unsigned long long length;
+  heap::Mapping mapping;  // empty for a copy
+};
+
+PyTypeObject *hold_type, *private_view_type;
+uint64_t mapped_views = 0;
+
+void private_view_dealloc(PrivateViewObject* self) {
+  self->mapping ? void(mapped_views -= 1) : std::free(self->address);
+  self->mapping.~Mapping();
+  Py_DECREF(self->block);
+  destroy(object(self));
+}
+
+int private_view_buffer(PrivateViewObject* self, Py_buffer* view, int flags) {
+  return PyBuffer_FillInfo(view, object(self), self->address, self->length, 0, flags);
+}
+
+PyObject* hold_private_view(HoldObject* self, PyObject*) {
+  return entry([&] {
+    const heap::Hold& block = self->hold;
+    if (!block.address) Owned(PyErr_Format(PyExc_TypeError, "only a block has a view"));
+    Owned result(PyType_GenericAlloc(private_view_type, 0));
+    auto* view = reinterpret_cast<PrivateViewObject*>(result.get());
+    new (&view->mapping) heap::Mapping;
+    view->block = Py_NewRef(object(self));
+    view->length = block.length;
+    if (block.length >= (mapped_views < kMostMappedViews ? kSmallestMappedView : kSmallestAlwaysMapped)) {
+      view->mapping = self->heap->heap->map_private(block);
+    }
+    if (view->mapping) {
+      mapped_views += 1;
+      view->address = view->mapping.as<char>() + uintptr_t(block.address) % heap::page_size();
+    } else {
+      view->address = static_cast<char*>(aligned_alloc(heap::kAlignment, heap::round_up(block.length, heap::kAlignment)));
+      if (!view->address) throw std::bad_alloc();
+      std::memcpy(view->address, block.address, block.length);
+    }
+    return result.release();
+  });
+}
+
+PyMemberDef private_view_members[] = {
+    {"block", T_OBJECT, offsetof(PrivateViewObject, block), READONLY, nullptr},
+    {"address", T_PYSSIZET, offsetof(PrivateViewObject, address), READONLY, nullptr},
+    {"length", T_ULONGLONG, offsetof(PrivateViewObject, length), READONLY, nullptr},
+    {},
+};
+PyType_Slot private_view_slots[] = {
+    slot(Py_tp_dealloc, private_view_dealloc),
+    slot(Py_bf_getbuffer, private_view_buffer),
+    {Py_tp_members, private_view_members},
+    {},
+};
 
 void hold_dealloc(HoldObject* self) {
   const heap::Index index = self->hold.record.index;
@@ -39,6 +102,7 @@ PyObject* hold_alone(HoldObject* self, PyObject*) {
 PyMethodDef hold_methods[] = {
     method("name", hold_name, METH_NOARGS),
     method("keep_unread", hold_keep_unread, METH_NOARGS),
+    method("private_view", hold_private_view, METH_NOARGS),
     method("alone", hold_alone, METH_NOARGS),
     {},
 };
@@ -81,7 +145,10 @@ PyObject* wrap(HeapObject* owner, const heap::Hold& hold) {
 }
 
 int add_hold(PyObject* module) {
-  return (hold_type = add_type(module, "torchshare._native.Hold", sizeof(HoldObject), hold_slots)) ? 0 : -1;
+  hold_type = add_type(module, "torchshare._native.Hold", sizeof(HoldObject), hold_slots);
+  if (!hold_type) return -1;
+  private_view_type = add_type(module, "torchshare._native.PrivateView", sizeof(PrivateViewObject), private_view_slots);
+  return private_view_type ? 0 : -1;
 }
 
 }  // namespace torchshare::python

@@ -38,6 +38,22 @@ inline void check(int status) {
   if (status < 0) throw Raised();
 }
 
+// The memory of an object with the buffer protocol, for as long as this exists.
+class Buffer {
+ public:
+  Buffer(PyObject* source, int flags) { check(PyObject_GetBuffer(source, &view_, flags)); }
+  Buffer(const Buffer&) = delete;
+  ~Buffer() noexcept(false) {
+    if (Py_IsInitialized()) PyBuffer_Release(&view_);
+  }
+
+  char* bytes() const { return static_cast<char*>(view_.buf); }
+  uint64_t length() const { return view_.len; }
+
+ private:
+  Py_buffer view_;
+};
+
 // Like guarded(), for a body that may also throw Raised.
 template <class Body>
 PyObject* entry(Body body) {
