@@ -214,7 +214,11 @@ int simulatorHandles() { return state.handles.size(); }
 int simulatorMappings() { return state.mappings.size(); }
 int simulatorReservations() { return state.reservations.size(); }
 int simulatorContextDepth() { return depth; }
-int simulatorAccessible(CUdeviceptr address, int device) { return is_accessible(address, 1, device); }
+
+int simulatorAccessible(CUdeviceptr address, int device) {
+  std::lock_guard lock(state.mutex);
+  return is_accessible(address, 1, device);
+}
 
 void simulatorForget() {
   std::lock_guard lock(state.mutex);
