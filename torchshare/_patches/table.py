@@ -1,6 +1,6 @@
 """Every change that torchshare makes, by feature, in the order in which they are applied."""
 
-from . import bars, channels, collate, ddp, fork_server, forks, joblib, shared_ranks, storage, tensor
+from . import bars, channels, collate, ddp, fork_server, forks, joblib, storage, tensor
 
 FEATURES = [
     *storage.FEATURES,
@@ -8,7 +8,6 @@ FEATURES = [
     *channels.FEATURES,
     *collate.FEATURES,
     *ddp.FEATURES,
-    *shared_ranks.FEATURES,
     *forks.FEATURES,
     *fork_server.FEATURES,
     *bars.FEATURES,

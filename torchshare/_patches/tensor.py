@@ -16,7 +16,6 @@ from .._compat.torch_names import has_torch_function_unary
 from .._heap import storages
 from .._reducers import storage, wrapper
 from .._reducers.callables import hooks
-from .._reducers.tensor import watch_if_trained
 from .._sparse import steps as sparse_step
 from .installation import Action, Feature, Patch, Undo
 
@@ -46,7 +45,8 @@ def share_memory(stock: Method) -> Method:
             return stock(self, *args, **kwargs)
         for part in parts:
             part.share_memory_(*args, **kwargs)
-        watch_if_trained(self)
+        if self.layout in SPARSE:
+            sparse_step.watch(self)
         return self
 
     return share_memory_
@@ -78,6 +78,23 @@ def _share_matrices(value: Any, matrix: type[Any], seen: set[int]) -> None:
         seen.add(id(value))
         for item in value.values() if isinstance(value, dict) else value:
             _share_matrices(item, matrix, seen)
+
+
+def load_state(stock: Method) -> Method:
+    def load_state_dict(self: Module, state_dict: Any, strict: bool = True, assign: bool = False) -> Any:
+        if not assign:
+            sparse_step.check_load(self, state_dict)
+        return stock(self, state_dict, strict, assign)
+
+    return load_state_dict
+
+
+def watch_arrived_buffers(stock: Method) -> Method:
+    def __setstate__(self: Module, state: Any) -> None:
+        stock(self, state)
+        sparse_step.watch_buffers(self, if_shared=True)
+
+    return __setstate__
 
 
 def register_hook(table: str) -> Callable[[Method], Method]:
@@ -117,8 +134,12 @@ FEATURES = [
     RESIZING,
     Feature(
         sparse_step.FEATURE,
-        # The hooks stay after uninstall() if this process holds a block.
-        [Action("hooks on all optimizers' steps, once a sparse Parameter is shared", sparse_step.allow)],
+        [
+            # The hook and the kernels stay after uninstall() if this process holds a block.
+            Action("a step hook and in-place kernels, once a sparse tensor is shared", sparse_step.allow),
+            Patch("torch.nn", "Module.load_state_dict", load_state),
+            Patch("torch.nn", "Module.__setstate__", watch_arrived_buffers),
+        ],
     ),
     Feature(
         "sharing tensors",

@@ -1,110 +1,93 @@
-"""Keeps a sparse Parameter in shared memory while an optimizer steps it.
+"""Keeps a sparse Parameter or buffer in shared memory while it is stepped, loaded or changed in place.
 
-In-place arithmetic on a COO tensor replaces its indices and values, which would end the sharing. So for the
-length of a step the tensor is bound to a private snapshot. Afterwards the snapshot's change is added to the
-shared values, and the tensor is bound to those again. If a step raises, the next step does that for it.
-Compressed layouts are updated in place, and only need their pattern checked.
+Torch's `add_`, `sub_`, `mul_`, `copy_` and `zero_` give a sparse tensor new indices and values, which would
+end the sharing. So once such a tensor is watched, their kernels are replaced. For a watched tensor, the new
+kernels write the result into the shared values. For any other, they do what torch's do.
 
-The pattern of a shared tensor is fixed, since no other process would see new indices.
+The pattern of a watched tensor is fixed, since no other process would see new indices.
 """
 
 import sys
-import threading
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from types import FrameType
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
+from torch import Tensor
+from torch.nn import Module
 from torch.optim import Optimizer
 
 from .._compat import probes
-from .._compat.layouts import buffers, values_of
-from .._compat.torch_names import RemovableHandle
-from .._config import options
-from ..errors import TorchShareError, TorchShareWarning
+from .._compat.layouts import SPARSE, buffers, values_of
+from .._system import forks
+from ..errors import TorchShareError
 
 FEATURE = "sparse steps"
 
-# This flag is an attribute of the Parameter, so that it travels with the Parameter to other processes.
-_MUST_STAY_SHARED = "_torchshare_must_stay_shared"
-_NEW_PATTERN = (
-    "this step would change its sparsity pattern, which is fixed while it is shared. Keep the gradient "
-    "within the pattern: torch.sparse.mm(p, x) does, whereas p @ x gives a dense gradient"
+_KEEP_GRADIENT = (
+    "Keep the gradient within the pattern: torch.sparse.mm(p, x) does, whereas p @ x gives a dense gradient."
 )
-_REPLACED = (
-    "its values were replaced outside optimizer.step(), as add_(), copy_() and load_state_dict() do to "
-    "a sparse tensor. Write to p.detach().values() instead, or share it again"
-)
+_ASSIGN = "To use another pattern in this process alone, replace the tensor with a clone() of it first."
+_LOAD_FIRST = "Load the checkpoint before the model is shared, or pass assign=True to stop sharing it."
 
-
-class _Snapshot(NamedTuple):
-    values: torch.Tensor
-    thread: int
-    depth: int  # how many nested step() calls were running when the snapshot was taken
-
-
-@dataclass
-class _Home:
-    """The shared memory of a watched tensor."""
-
-    owner: weakref.ref[torch.Tensor]
-    values: torch.Tensor
-    indices: torch.Tensor | None  # None for a compressed layout
-    coalesced: bool
-    snapshot: _Snapshot | None = None
-
-
-_homes: dict[int, _Home] = {}
-_hooks: list[RemovableHandle] = []
-_registrars: dict[Callable[..., None], Callable[[Any], RemovableHandle]] = {}
+# Each watched tensor by its id, with the device on which it is shared.
+_watched: dict[int, tuple[weakref.ref[Tensor], torch.device]] = {}
+_undo: list[Callable[[], object]] = []
+_lock = forks.lock()
+_register_step_hook: Any = None
 
 
 def allow() -> None:
-    """Finds torch's functions for registering step hooks, but does not call them yet.
+    """Finds torch's function for registering a step hook, but does not call it yet.
 
-    `watch` registers the hooks, so a program that shares no sparse Parameter pays nothing for them.
+    `watch` registers the hook and the kernels, so a program that shares no sparse tensor pays nothing.
     """
-    module = sys.modules["torch.optim.optimizer"]
-    _registrars.update(
-        {
-            _before_step: module.register_optimizer_step_pre_hook,
-            _after_step: module.register_optimizer_step_post_hook,
-        }
-    )
+    global _register_step_hook
+    _register_step_hook = sys.modules["torch.optim.optimizer"].register_optimizer_step_pre_hook
 
 
-def watch(parameter: torch.Tensor) -> None:
-    """Keep a sparse tensor in the memory that it has now, through every optimizer's steps."""
-    if not probes.works(FEATURE):
+def watch(tensor: Tensor) -> None:
+    """Keep a sparse tensor in its memory for as long as that memory is shared."""
+    if _register_step_hook is None or not probes.works(FEATURE):
         return
-    key = id(parameter)
-    known = _homes.get(key)
-    if known and known.snapshot and known.snapshot.thread != threading.get_ident():
-        return
-    homes, data = _homes, parameter.detach()
-    owner = weakref.ref(parameter, lambda _: homes.pop(key, None))
-    indices = data._indices() if data.is_sparse else None
-    _homes[key] = _Home(owner, values_of(data), indices, data.is_sparse and data.is_coalesced())
-    if not _hooks:
-        _hooks.extend(register(hook) for hook, register in _registrars.items())
+    key, watched = id(tensor), _watched
+    watched[key] = weakref.ref(tensor, lambda _: watched.pop(key, None)), tensor.device
+    with _lock:
+        if not _undo:
+            _undo.extend([_replace_kernels()._destroy, _register_step_hook(_check_step).remove])
 
 
-def insist(parameter: torch.Tensor) -> None:
-    """Like `watch`, but a step that would end the sharing is an error, not a warning."""
-    setattr(parameter, _MUST_STAY_SHARED, True)
-    watch(parameter)
+insist = watch
+
+
+def watch_buffers(module: Module, *, if_shared: bool = False) -> None:
+    for buffer in vars(module).get("_buffers", {}).values():
+        if (
+            isinstance(buffer, Tensor)
+            and buffer.layout in SPARSE
+            and (not if_shared or _is_in_shared(buffer))
+        ):
+            watch(buffer)
 
 
 def unwatch_all() -> None:
-    while _hooks:
-        _hooks.pop().remove()
-    _homes.clear()
+    with _lock:
+        while _undo:
+            _undo.pop()()
+        _watched.clear()
 
 
-def exact_addends(before: torch.Tensor, after: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def _is_in_shared(tensor: Tensor) -> bool:
+    return tensor.is_cpu and values_of(tensor).is_shared()
+
+
+def _is_kept(tensor: Tensor) -> bool:
+    entry = _watched.get(id(tensor))
+    return entry is not None and entry[1] == tensor.device and values_of(tensor).is_shared()
+
+
+def exact_addends(before: Tensor, after: Tensor) -> tuple[Tensor, Tensor]:
     """Returns `after - before`, and the rounding error of adding that to `before`.
 
     Adding the two to `before`, one after the other, gives exactly `after`.
@@ -113,149 +96,187 @@ def exact_addends(before: torch.Tensor, after: torch.Tensor) -> tuple[torch.Tens
     return change, after - (before + change)
 
 
-def _before_step(optimizer: Optimizer, *_: Any) -> None:
-    watched = list(_watched(optimizer))
-    if not watched:
+# A step and a load change many tensors, so these two checks refuse them before anything has changed.
+
+
+def _check_step(optimizer: Optimizer, *_: Any) -> None:
+    for group in optimizer.param_groups if _watched else ():
+        for parameter in filter(_is_kept, group["params"]):
+            if parameter.grad is not None and not _lies_within(parameter.grad, parameter):
+                raise _refusal(_describe(parameter), "step", _KEEP_GRADIENT)
+            for value in optimizer.state.get(parameter, {}).values():  # such as the momentum
+                if isinstance(value, Tensor) and value.layout in SPARSE and _is_in_shared(value):
+                    watch(value)
+
+
+def check_load(module: Module, state: Mapping[str, Any]) -> None:
+    """Raise if loading `state` would change the pattern of one of the module's watched tensors."""
+    if not _watched or not isinstance(state, Mapping):
         return
-    depth = _depth(sys._getframe(1))
-    with torch.no_grad():
-        _wind_up(watched, depth)
-        for tensor, _home in watched:
-            if _leaves_pattern(tensor):
-                _give_up(tensor, _NEW_PATTERN)
-        for tensor, home in watched:
-            if home.indices is not None and home.snapshot is None and id(tensor) in _homes:
-                home.snapshot = _Snapshot(home.values.clone(), threading.get_ident(), depth)
-                _bind(tensor, home, home.snapshot.values.clone())
+    named = *module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)
+    for name, tensor in named:
+        source = state.get(name) if _is_kept(tensor) else None
+        # Torch itself reports a wrong shape.
+        if isinstance(source, Tensor) and source.shape == tensor.shape and not _same_pattern(source, tensor):
+            raise _refusal(f"The sparse tensor {name!r}", "load", _LOAD_FIRST)
 
 
-def _after_step(optimizer: Optimizer, *_: Any) -> None:
-    if watched := list(_watched(optimizer)):
-        with torch.no_grad():
-            _wind_up(watched, _depth(sys._getframe(1)))
+def _describe(tensor: Tensor) -> str:
+    return f"A sparse tensor of shape {tuple(tensor.shape)}"
 
 
-def _watched(optimizer: Optimizer) -> Iterator[tuple[torch.Tensor, _Home]]:
-    """The optimizer's watched parameters, and their shared COO state, such as momentum."""
-    if not _homes:
-        return
-    for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            if home := _homes.get(id(parameter)):
-                yield parameter, home
-                yield from _watched_state(optimizer.state.get(parameter, {}))
+def _refusal(what: str, action: str, remedy: str) -> TorchShareError:
+    return TorchShareError(
+        f"{what} cannot stay shared: this {action} would change its sparsity pattern, which is fixed while "
+        f"it is shared. {remedy}"
+    )
 
 
-def _watched_state(state: dict[str, Any]) -> Iterator[tuple[torch.Tensor, _Home]]:
-    for value in state.values():
-        if isinstance(value, torch.Tensor) and value.is_sparse:
-            if id(value) not in _homes and value.is_cpu and values_of(value).is_shared():
-                watch(value)
-            if home := _homes.get(id(value)):
-                yield value, home
-
-
-def _depth(step: FrameType) -> int:
-    """How many step() calls are running: an optimizer may call its base class's, or wrap another."""
-    count = 0
-    frame: FrameType | None = step
-    while frame is not None:
-        count += frame.f_code is step.f_code
-        frame = frame.f_back
-    return count
-
-
-def _wind_up(watched: list[tuple[torch.Tensor, _Home]], depth: int) -> None:
-    """Merge each tensor's change into its shared values, and bind the tensor to those values again.
-
-    Tensors that an enclosing step() call is still working on are skipped.
-    """
-    losses = []
-    for tensor, home in watched:
-        if home.snapshot is None:
-            if values_of(tensor).data_ptr() != home.values.data_ptr():
-                losses.append((tensor, _REPLACED))
-        elif home.snapshot.depth >= depth:
-            before, home.snapshot = home.snapshot.values, None
-            merged = _merge(tensor.detach(), before, home)
-            if merged or _must_stay_shared(tensor):
-                _bind(tensor, home, home.values)
-            if not merged:
-                losses.append((tensor, _NEW_PATTERN))
-    for tensor, reason in losses:
-        _give_up(tensor, reason)
-
-
-def _merge(stepped: torch.Tensor, before: torch.Tensor, home: _Home) -> bool:
-    """Add a step's change to the shared values, if it lies within their pattern."""
-    assert home.indices is not None
-    after = stepped._values()
-    if not torch.equal(stepped._indices(), home.indices):
-        aligned = _align(stepped._indices(), after, home.indices, stepped.shape)
-        # A position can have several entries, and the step may have spread its value over them differently.
-        # So the values from before the step are summed by position too.
-        summed = _align(home.indices, before, home.indices, stepped.shape)
-        if aligned is None or summed is None:
-            return False
-        before, after = summed, aligned
-    for addend in exact_addends(before, after):
-        home.values.add_(addend)
-    return True
-
-
-def _align(
-    indices: torch.Tensor, values: torch.Tensor, pattern: torch.Tensor, shape: torch.Size
-) -> torch.Tensor | None:
-    """Sum the entries by position, in the order of `pattern`. Return None if a non-zero one is outside it."""
-    known, order = _positions(pattern, shape).sort(stable=True)
-    positions = _positions(indices, shape)
-    inside = torch.isin(positions, known)
-    if values[~inside].any():
-        return None
-    slots = order[torch.searchsorted(known, positions[inside])]
-    return values.new_zeros(len(known), *values.shape[1:]).index_add_(0, slots, values[inside])
-
-
-def _positions(indices: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+def _positions(tensor: Tensor) -> Tensor:
+    """One number for each entry of a sparse tensor, which says where the entry is."""
+    indices = tensor.detach().to_sparse_coo()._indices()
     positions = indices.new_zeros(indices.shape[1])
-    for along, size in zip(indices, shape, strict=False):
+    for along, size in zip(indices, tensor.shape, strict=False):
         positions = positions * size + along
     return positions
 
 
-def _leaves_pattern(tensor: torch.Tensor) -> bool:
-    """Whether the gradient shows, before the step, that the pattern would change."""
-    gradient = tensor.grad
-    if gradient is None:
-        return False
-    if gradient.layout == torch.strided:
-        return True
-    if tensor.is_sparse or _same_compressed_pattern(tensor.detach(), gradient):
-        return False
-    pattern, entries = tensor.detach().to_sparse_coo()._indices(), gradient.to_sparse_coo()._indices()
-    return not torch.isin(_positions(entries, tensor.shape), _positions(pattern, tensor.shape)).all()
-
-
-def _same_compressed_pattern(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return a.layout == b.layout and all(map(torch.equal, buffers(a)[:-1], buffers(b)[:-1]))
-
-
-def _bind(tensor: torch.Tensor, home: _Home, values: torch.Tensor) -> None:
-    assert home.indices is not None
-    # A step may also write to the indices in place, so a snapshot gets its own copy of them.
-    indices = home.indices if values is home.values else home.indices.clone()
-    tensor.data = torch.sparse_coo_tensor(
-        indices, values, tensor.shape, is_coalesced=home.coalesced, check_invariants=False
+def _same_indices(a: Tensor, b: Tensor) -> bool:
+    return a.layout == b.layout and all(
+        torch.equal(ours.to(theirs), theirs)
+        for ours, theirs in zip(buffers(a)[:-1], buffers(b)[:-1], strict=True)
     )
 
 
-def _must_stay_shared(tensor: torch.Tensor) -> bool:
-    return options.strict or getattr(tensor, _MUST_STAY_SHARED, False)
+def _lies_within(other: Tensor, tensor: Tensor) -> bool:
+    """Whether each entry of `other` has an entry of `tensor` at its position."""
+    if other.layout not in SPARSE or other.dense_dim() != tensor.dense_dim():
+        return False
+    if _same_indices(other, tensor):
+        return True
+    return bool(torch.isin(_positions(other).to(tensor.device), _positions(tensor)).all())
 
 
-def _give_up(tensor: torch.Tensor, reason: str) -> None:
-    text = f"A sparse tensor of shape {tuple(tensor.shape)} cannot stay shared: {reason}."
-    if _must_stay_shared(tensor):
-        raise TorchShareError(text)
-    if _homes.pop(id(tensor), None):
-        warnings.warn(f"{text} Other processes no longer see its updates.", TorchShareWarning, stacklevel=2)
+def _same_pattern(a: Tensor, b: Tensor) -> bool:
+    return _lies_within(a, b) and _lies_within(b, a)
+
+
+def _values_in_order(source: Tensor, pattern: Tensor) -> Tensor:
+    """The values of a COO tensor that lies within `pattern`, summed by position, in the pattern's order."""
+    known, order = _positions(pattern).sort(stable=True)
+    values = source._values()
+    slots = order[torch.searchsorted(known, _positions(source))]
+    return values.new_zeros(len(known), *values.shape[1:]).index_add_(0, slots, values)
+
+
+# Torch's kernels cannot be called once they are replaced. These do the same by the operators that they call.
+
+
+def _torch_add(tensor: Tensor, other: Any, alpha: Any = 1) -> Tensor:
+    return torch.add(tensor, other, alpha=alpha, out=tensor)
+
+
+def _torch_sub(tensor: Tensor, other: Any, alpha: Any = 1) -> Tensor:
+    return torch.sub(tensor, other, alpha=alpha, out=tensor)
+
+
+def _torch_mul(tensor: Tensor, other: Any) -> Tensor:
+    if tensor.is_sparse:
+        return torch.mul(tensor, other, out=tensor)
+    product = tensor * other
+    return tensor.zero_().add_(product)
+
+
+def _torch_copy(tensor: Tensor, source: Any, non_blocking: bool = False) -> Tensor:
+    source = torch.as_tensor(source)  # It may be a number.
+    if not (tensor.is_sparse and source.is_sparse):
+        raise RuntimeError(
+            "copy_() between dense and sparse Tensors is not implemented! "
+            f"Found self type = {tensor.type()} and src type = {source.type()}"
+        )
+    return torch.ops.aten.copy_sparse_to_sparse_(tensor, source, non_blocking)
+
+
+def _torch_zero(tensor: Tensor) -> Tensor:
+    if tensor.is_sparse:
+        return tensor.sparse_resize_and_clear_(tensor.shape, tensor.sparse_dim(), tensor.dense_dim())
+    # No other operator clears a compressed tensor, but torch has the same function for the meta device.
+    meta = torch._C.DispatchKeySet(torch._C.DispatchKey.SparseCsrMeta)  # type: ignore[attr-defined]
+    return torch.ops.aten.zero_.default.redispatch(meta, tensor)
+
+
+def _merging(operator: Callable[..., Tensor]) -> Callable[..., None]:
+    """Makes `operator` work on a private copy of a COO tensor, and add its change to the shared values.
+
+    Adding the change keeps what other processes have written meanwhile.
+    """
+
+    def merge(tensor: Tensor, *args: Any, **kwargs: Any) -> None:
+        before = tensor.detach().clone()
+        after = operator(before.clone(), *args, **kwargs)
+        old, new = before._values(), after._values()
+        if not _lies_within(after, before):
+            raise _refusal(_describe(tensor), "operation", _ASSIGN)
+        if not _same_indices(after, before):
+            # A position can have several entries, and the operator may have spread its value over them
+            # differently. So the old values are summed by position too.
+            summed, new = _values_in_order(before, before), _values_in_order(after, before)
+            new = new if torch.equal(summed, old) else new - summed + old
+        values = values_of(tensor)
+        if values.dtype is torch.bool or not (new - old).isfinite().all():
+            values.copy_(new)
+        else:
+            for addend in exact_addends(old, new):
+                values.add_(addend)
+
+    return merge
+
+
+def _add_compressed(tensor: Tensor, other: Tensor, alpha: Any = 1) -> None:
+    if not _lies_within(other, tensor):
+        raise _refusal(_describe(tensor), "operation", _ASSIGN)
+    _torch_add(tensor, other, alpha)
+
+
+def _copy_values(tensor: Tensor, source: Any, non_blocking: bool = False) -> None:
+    source = torch.as_tensor(source)
+    if source.shape != tensor.shape or not source.is_sparse or not _same_pattern(source, tensor):
+        raise _refusal(_describe(tensor), "copy", _ASSIGN)
+    source = source.detach().to(tensor.device)
+    same = _same_indices(source, tensor)
+    values_of(tensor).copy_(source._values() if same else _values_in_order(source, tensor))
+
+
+def _zero_values(tensor: Tensor) -> None:
+    values_of(tensor).zero_()
+
+
+# For each layout and operator: what torch does, and what is done to a watched tensor.
+_KERNELS: dict[tuple[str, str], tuple[Callable[..., Tensor], Callable[..., None]]] = {
+    ("Sparse", "add_.Tensor"): (_torch_add, _merging(_torch_add)),
+    ("Sparse", "sub_.Tensor"): (_torch_sub, _merging(_torch_sub)),
+    ("Sparse", "mul_.Tensor"): (_torch_mul, _merging(_torch_mul)),
+    ("Sparse", "mul_.Scalar"): (_torch_mul, _merging(_torch_mul)),
+    ("Sparse", "copy_"): (_torch_copy, _copy_values),
+    ("Sparse", "zero_"): (_torch_zero, _zero_values),
+    ("SparseCsr", "add_.Tensor"): (_torch_add, _add_compressed),
+    ("SparseCsr", "zero_"): (_torch_zero, _zero_values),
+}
+
+
+def _kernel(usual: Callable[..., Tensor], in_place: Callable[..., None]) -> Callable[..., Tensor]:
+    def kernel(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        with torch._C.DisableTorchFunction():  # A subclass has seen this call already.
+            (in_place if _is_kept(tensor) else usual)(tensor, *args, **kwargs)
+        return tensor
+
+    return kernel
+
+
+def _replace_kernels() -> torch.library.Library:
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings(action="ignore"):  # Torch warns of a kernel that is replaced.
+        for (layout, operator), functions in _KERNELS.items():
+            for device in "CPU", "CUDA":
+                library.impl(operator, _kernel(*functions), layout + device)
+    return library

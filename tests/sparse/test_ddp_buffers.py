@@ -1,39 +1,18 @@
 """DistributedDataParallel broadcasts sparse buffers from rank 0, as it does dense ones."""
 
-import copy
-import datetime
-import os
-import warnings
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from tests.support import TIMEOUT, Peer
-from torchshare import TorchShareError, TorchShareWarning
+from torchshare import TorchShareError
 
-
-def join(rank, path):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    timeout = datetime.timedelta(seconds=TIMEOUT)
-    dist.init_process_group("gloo", f"file://{path}", timeout, world_size=2, rank=rank)
+from .ranks import started
 
 
 @pytest.fixture(scope="module")
 def on_ranks(tmp_path_factory):
-    """Calls `function(rank, *args)` on two ranks at once, and gives a future for each."""
-    with Peer("forkserver") as first, Peer("forkserver") as second, ThreadPoolExecutor(2) as threads:
-
-        def call(function, *args):
-            futures = [
-                threads.submit(p.call, function, rank, *args) for rank, p in enumerate([first, second])
-            ]
-            return [future.exception() or future.result() for future in futures]
-
-        assert call(join, tmp_path_factory.mktemp("ddp") / "store") == [None, None]
+    with started(2, tmp_path_factory.mktemp("ddp")) as call:
         yield call
 
 
@@ -102,38 +81,3 @@ def test_a_sparse_parameter_must_be_frozen_or_ignored(on_ranks):
 def test_buffers_of_different_sizes_are_named(on_ranks):
     for error in on_ranks(wrap, mismatched):
         assert isinstance(error, TorchShareError) and "'matrix' differs between the ranks" in str(error)
-
-
-def warnings_of(rank, models):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        DistributedDataParallel(models[rank])
-    return [str(warning.message) for warning in caught if warning.category is TorchShareWarning]
-
-
-def warnings_after_an_earlier_model(rank, model):
-    alone = [dist.new_group([each]) for each in range(2)][rank]
-    DistributedDataParallel(model, process_group=alone)
-    return warnings_of(rank, [model, copy.deepcopy(model)])
-
-
-def test_a_model_that_a_rank_wrapped_earlier_causes_no_warning(on_ranks):
-    assert on_ranks(warnings_after_an_earlier_model, nn.Linear(2, 2).share_memory()) == [[], []]
-
-
-def test_ranks_that_train_the_same_memory_are_warned_once_and_no_others(on_ranks):
-    def models(share):
-        pair = [nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)).share_memory() for _ in range(2)]
-        if share:
-            pair[1][1] = pair[0][1]
-        return pair
-
-    frozen, ignored = models(share=True), models(share=True)
-    frozen[0][1].requires_grad_(False)
-    for model in ignored:
-        model._ddp_params_and_buffers_to_ignore = ["1.weight", "1.bias"]
-    for harmless in models(share=False), frozen, ignored:
-        assert on_ranks(warnings_of, harmless) == [[], []]
-    for (text,) in on_ranks(warnings_of, models(share=True)):
-        assert "'1.weight' and 1 more" in text and "copy.deepcopy(model)" in text
-    assert on_ranks(warnings_of, models(share=True)) == [[], []]
