@@ -2,13 +2,16 @@
 
 import re
 
+import numpy
 import pytest
+import scipy.sparse
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
+from torch.utils.data._utils.collate import default_collate_fn_map
 
-from tests.support import TIMEOUT
+from tests.support import TIMEOUT, needs_heap
 from torchshare import TorchShareError
 
 LAYOUTS = [torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc]
@@ -109,3 +112,44 @@ def test_a_worker_names_the_sizes_of_samples_that_differ():
         with pytest.raises(RuntimeError, match=f"equal size, but got {sizes}"):
             next(batches)
     assert list(batches) == []
+
+
+def stack_without_new_shared(samples):
+    torch.UntypedStorage._new_shared = None  # It would clear the memory first. Only this worker is changed.
+    batch = default_collate(samples)
+    return batch, batch.is_shared()
+
+
+@needs_heap
+def test_a_worker_stacks_straight_into_the_heap():
+    samples = [matrix(seed).T.half() for seed in range(3)]
+    ((batch, was_shared),) = DataLoader(samples, 3, num_workers=1, collate_fn=stack_without_new_shared)
+    assert was_shared and batch.is_contiguous() and torch.equal(batch, torch.stack(samples))
+
+
+@pytest.mark.parametrize(
+    "form", ["csr_matrix", "csr_array", "csc_matrix", "coo_array", "lil_matrix", "dok_matrix"]
+)
+@pytest.mark.parametrize("rows", [slice(1, 2), slice(None)], ids=["row", "matrix"])
+def test_scipy_samples(form, rows):
+    dense = [matrix(seed)[rows] for seed in range(4)]
+    batch = default_collate([getattr(scipy.sparse, form)(sample.numpy()) for sample in dense])
+    assert_stacks(batch, [sample.squeeze(0) for sample in dense])
+
+
+def test_rows_of_an_untidy_scipy_array():
+    table = scipy.sparse.csr_array(([1.0, 2, 4], [2, 0, 2], [0, 3, 3]))
+    assert_stacks(default_collate([table[0], table[1]]), list(torch.tensor(table.toarray())))
+    assert_stacks(default_collate([table]), [torch.tensor(table.toarray())])
+    assert table.indices.tolist() == [2, 0, 2]
+
+
+@pytest.mark.parametrize("second", [scipy.sparse.csr_matrix((2, 3)), numpy.ones((1, 3))])
+def test_scipy_samples_that_do_not_match_are_named(second):
+    with pytest.raises(TorchShareError, match=r"shape \(1, 3\), but sample 1"):
+        default_collate([scipy.sparse.csr_matrix((1, 3)), second])
+
+
+def test_the_programs_own_way_with_scipy_comes_first(monkeypatch):
+    monkeypatch.setitem(default_collate_fn_map, scipy.sparse.spmatrix, lambda batch, **_: "own")
+    assert default_collate([scipy.sparse.csr_matrix((1, 3))]) == "own"

@@ -1,26 +1,61 @@
-"""`default_collate` for sparse samples, and for samples of different sizes.
+"""How a DataLoader makes a batch: sparse samples are stacked, and a table's rows are gathered at once.
 
-A sparse batch is COO whatever the samples' layout. Torch's batched compressed layouts need the same number of
-entries in every sample, and a layout that changed from batch to batch would be a trap.
+The gather is imported by the first loader that can use it.
 """
 
+import functools
+import importlib
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.data import Subset, TensorDataset, default_collate, get_worker_info
 
-from .._compat.layouts import BY_ROW, SPARSE, buffers
-from ..errors import TorchShareError
+from .._compat.layouts import SPARSE
+from .._heap import family
+from .._sparse import collate
 from .installation import Action, Feature, Patch, Undo
 
-Collate = Callable[..., Any]
+Method = Callable[..., Any]
+
+_COLLATE = "torch.utils.data._utils.collate"
+
+# The methods and functions in whose place the gather may work: torch's own, and our replacements for them.
+# Whatever the program has put there instead is still called.
+_standard: set[object] = set()
 
 
-def collate_tensors(stock: Collate) -> Collate:
+def _is_torchs(function: Method) -> bool:
+    return getattr(function, "__globals__", {}).get("__name__", "").startswith("torch.utils.data.")
+
+
+def _standing_in(new: Method, stock: Method) -> Method:
+    if _is_torchs(stock):
+        _standard.add(new)
+    return new
+
+
+def _map() -> dict[Any, Method]:
+    """Torch's table of collate functions by type. It is changed in place, since other code refers to it."""
+    return torch.utils.data._utils.collate.default_collate_fn_map
+
+
+@functools.cache
+def _datasets() -> Any:
+    return importlib.import_module(".._sparse.gather_datasets", __package__)
+
+
+def collate_tensors(stock: Method) -> Method:
+    is_torchs = _is_torchs(stock)
+
     def collate_tensor_fn(batch: Sequence[Tensor], *args: Any, **kwargs: Any) -> Any:
         if any(getattr(sample, "layout", None) in SPARSE for sample in batch):
-            return stack(batch)
+            return collate.stack_sparse(batch)
+        # Torch would have the memory of the batch cleared first.
+        if is_torchs and get_worker_info() and collate.is_ordinary(batch[0]) and family.home():
+            return collate.stack_dense(batch)
         try:
             return stock(batch, *args, **kwargs)
         except RuntimeError as error:
@@ -31,90 +66,88 @@ def collate_tensors(stock: Collate) -> Collate:
         # does, which raises an error that names the sizes.
         return torch.stack(list(batch))
 
-    return collate_tensor_fn
+    return _standing_in(collate_tensor_fn, stock)
 
 
-def _enter_in_map() -> Undo:
-    """Replace the entry for Tensor in torch's map. It is changed in place, since other code refers to it."""
-    functions = torch.utils.data._utils.collate.default_collate_fn_map
+def _enter_tensors() -> Undo:
+    functions = _map()
     stock = functions[Tensor]
     ours = functions[Tensor] = collate_tensors(stock)
     return lambda: functions.update({Tensor: stock} if functions.get(Tensor) is ours else {})
 
 
-def stack(samples: Sequence[Tensor]) -> Tensor:
-    for number, sample in enumerate(samples):
-        if getattr(sample, "layout", None) not in SPARSE:
-            raise TorchShareError(
-                f"Sample {number} of this batch is not sparse, but others are. Call to_sparse() on it."
-            )
-        if sample.shape != samples[0].shape or sample.dense_dim() != samples[0].dense_dim():
-            raise TorchShareError(
-                f"Sparse samples must be of equal size to be stacked, but sample 0 is {_form(samples[0])} "
-                f"and sample {number} is {_form(sample)}. Give them one size, or pass your own collate_fn."
-            )
-    parts = [_entries(sample) for sample in samples]
-    indices, values = _join(parts)
-    if all(sample.layout is torch.sparse_csr for sample in samples):
-        # Torch does not check that the columns of a CSR row are sorted, and SciPy does not promise it.
-        coalesced = _columns_ascend(indices)
-    else:
-        coalesced = all(sample.is_sparse and sample.is_coalesced() for sample in samples)
-    size = len(samples), *samples[0].shape
-    batch = torch.sparse_coo_tensor(indices, values, size, is_coalesced=coalesced, check_invariants=False)
-    # A valid compressed sample has no duplicates, so this only sorts its entries.
-    return batch if coalesced or any(sample.is_sparse for sample in samples) else batch.coalesce()
+def collate_scipy_fn(batch: Sequence[Any], *, collate_fn_map: dict[Any, Method]) -> Any:
+    # An entry that the program has added later stands behind ours in the map, but is the one that it wants.
+    for kind, function in collate_fn_map.items():
+        if function is not collate_scipy_fn and isinstance(batch[0], kind):
+            return function(batch, collate_fn_map=collate_fn_map)
+    return collate.stack_scipy(batch)
 
 
-def _columns_ascend(indices: Tensor) -> bool:
-    steps = indices.diff()
-    return bool((steps[:-1].any(0) | (steps[-1] > 0)).all())
+def _enter_scipy() -> Undo:
+    functions, scipy = _map(), sys.modules["scipy.sparse"]
+    kinds = scipy.spmatrix, scipy.sparray
+    functions.setdefault(kinds, collate_scipy_fn)
+    return lambda: functions.get(kinds) is collate_scipy_fn and functions.pop(kinds)
 
 
-def _form(sample: Tensor) -> str:
-    return f"{list(sample.shape)} with {sample.dense_dim()} dense dimensions"
+def fetch_rows(stock: Method) -> Method:
+    def fetch(self: Any, possibly_batched_index: Any) -> Any:
+        if self.auto_collation and self.collate_fn is default_collate:
+            table = self.dataset
+            while type(table) is Subset and _is_torchs(Subset.__getitems__):
+                table = table.dataset
+            if gather := _gather_of(table):
+                rows = possibly_batched_index
+                if table is not self.dataset:
+                    rows = _datasets().through(self.dataset, table, rows)
+                if (batch := gather(table, rows)) is not None:
+                    return batch
+        return stock(self, possibly_batched_index)
+
+    return fetch if _is_torchs(stock) and _is_torchs(default_collate) else stock
 
 
-def _join(parts: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
-    """Join the parts' indices and values, adding a first index that is the number of the part."""
-    indices = torch.cat([own for own, _ in parts], 1)
-    counts = torch.tensor([own.shape[1] for own, _ in parts], device=indices.device)
-    return torch.cat([torch.repeat_interleave(counts)[None], indices]), torch.cat([own for _, own in parts])
+def _gather_of(table: Any) -> Method | None:
+    """The function that takes this data set and row numbers, and returns their batch or None."""
+    if type(table) is not TensorDataset:
+        # It is looked up on the class, since a wrapper may pass unknown attributes on to the data set in it.
+        return getattr(type(table), "_torchshare_batch", None)
+    functions = _map()
+    usual = TensorDataset.__getitem__ in _standard and functions.get(Tensor) in _standard
+    changed = tuple in functions or hasattr(table, "__getitems__")
+    return _datasets().collated if usual and not changed else None
 
 
-def _entries(sample: Tensor) -> tuple[Tensor, Tensor]:
-    """The indices and values that the sample has as a COO tensor."""
-    if sample.is_sparse:
-        if sample.requires_grad:
-            # Gradients flow through indices() and values(), but not through _indices() and _values().
-            sample = sample.coalesce()
-            return sample.indices(), sample.values()
-        return sample._indices(), sample._values()
-    compressed, plain, _ = buffers(sample)
-    return _expand(sample.layout, compressed.long(), plain.long(), sample.values())
+def take_rows(stock: Method) -> Method:
+    def __getitem__(self: TensorDataset, index: Any) -> Any:
+        if type(index) is int or all(
+            getattr(tensor, "layout", None) not in SPARSE for tensor in self.tensors
+        ):
+            return stock(self, index)
+        return tuple(_datasets().indexed(tensor, index) for tensor in self.tensors)
 
-
-def _expand(layout: torch.layout, compressed: Tensor, plain: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-    if compressed.dim() > 1:
-        return _join([_expand(layout, *parts) for parts in zip(compressed, plain, values, strict=True)])
-    major = torch.repeat_interleave(compressed.diff())
-    by_row = layout in BY_ROW
-    rows, columns = (major, plain) if by_row else (plain, major)
-    if layout in (torch.sparse_bsr, torch.sparse_bsc):
-        height, width = values.shape[1:3]
-        rows = rows[:, None, None] * height + torch.arange(height, device=rows.device)[:, None]
-        columns = columns[:, None, None] * width + torch.arange(width, device=rows.device)
-        rows, columns = (index.flatten() for index in torch.broadcast_tensors(rows, columns))
-        values = values.flatten(0, 2)
-    return torch.stack([rows, columns]), values
+    return _standing_in(__getitem__, stock)
 
 
 FEATURES = [
     Feature(
         "collate",
         [
-            Patch("torch.utils.data._utils.collate", "collate_tensor_fn", collate_tensors),
-            Action("replacing the entry for Tensor in default_collate_fn_map", _enter_in_map),
+            Patch(_COLLATE, "collate_tensor_fn", collate_tensors),
+            Action("replacing the entry for Tensor in default_collate_fn_map", _enter_tensors),
         ],
-    )
+    ),
+    Feature(
+        "collating SciPy rows",
+        [Action("adding SciPy's matrices to default_collate_fn_map", _enter_scipy)],
+        when="scipy.sparse",
+    ),
+    Feature(
+        "gathering rows",
+        [
+            Patch("torch.utils.data._utils.fetch", "_MapDatasetFetcher.fetch", fetch_rows),
+            Patch("torch.utils.data", "TensorDataset.__getitem__", take_rows),
+        ],
+    ),
 ]

@@ -1,0 +1,1 @@
+from tests.sparse.kernels import kernels  # noqa: F401
