@@ -34,7 +34,10 @@ def interrupted(action, point, handler):
             frame.f_code.co_filename.startswith(PACKAGE) and not frame.f_code.co_flags & inspect.CO_GENERATOR
         )
         if event in ("call", "c_return") and ours and next(points) == point:
-            handler()
+            on_signal(14, sys._getframe())
+
+    def on_signal(number, frame):
+        handler()
 
     sys.setprofile(watch)
     try:

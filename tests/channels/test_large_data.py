@@ -158,8 +158,8 @@ def test_a_pool_does_not_read_its_whole_input(size):
     before = settled().used_bytes
     with fork.Pool(1, wait_for, (go,)) as pool:
         lengths = pool.imap(len, arrays())
-        eventually(lambda: torchshare.stats().used_bytes > before + 8 * MIB)
+        eventually(lambda: torchshare.stats().used_bytes > before + 2 * MIB)
         pool._task_handler.join(0.3)  # Without back-pressure, it would go on in this time.
-        assert torchshare.stats().used_bytes <= before + 16 * MIB + 2 * size
+        assert torchshare.stats().used_bytes <= before + 4 * MIB + 2 * size
         go.set()
         assert set(lengths) == {size}

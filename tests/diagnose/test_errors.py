@@ -103,12 +103,40 @@ def test_a_failed_send_keeps_its_type(channel, thing, kind):
         CHANNELS[channel](identity, model_with(thing=thing))
 
 
-def test_a_queue_prints_the_path_and_goes_on(capfd):
+class Opaque:
+    def __init__(self, content):
+        self.content = content
+
+    def __getstate__(self):
+        raise ValueError("it keeps its guard to itself")
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: model_with(guard=LOCK),
+        lambda: {"guard": LOCK, "batch": torch.ones(2)},
+        lambda: Opaque([torch.ones(2)]),
+        lambda: {"guard": LOCK, "batch": Opaque({torch.ones(2)})},
+        lambda: {"guard": (each for each in [torch.ones(2)])},
+    ],
+)
+@pytest.mark.parametrize("kind", [multiprocessing.Queue, multiprocessing.JoinableQueue])
+def test_an_item_with_a_tensor_that_cannot_be_pickled_fails_in_get(make, kind):
+    queue = kind(2)
+    queue.put(make())
+    queue.put("next")
+    with pytest.raises(torchshare.TorchShareError, match=r"could not pickle it.*guard"):
+        queue.get(timeout=TIMEOUT)
+    assert queue.get(timeout=TIMEOUT) == "next" and queue.qsize() == 0
+
+
+def test_for_any_other_item_a_queue_prints_the_path_and_goes_on(capfd):
     queue = multiprocessing.Queue()
-    queue.put(model_with(lock=LOCK))
+    queue.put({"guard": LOCK, "kind": torch.Tensor, "function": model_with})
     queue.put("next")
     assert queue.get(timeout=TIMEOUT) == "next"
-    assert "model[0].expert.lock" in capfd.readouterr().err
+    assert "message['guard']" in capfd.readouterr().err
 
 
 @pytest.mark.parametrize("persistent", [False, True])

@@ -32,7 +32,7 @@ def test_the_import_loads_no_other_library():
         before = set(sys.modules)
         import torchshare
         added = {name.partition(".")[0] for name in set(sys.modules) - before}
-        assert added - sys.stdlib_module_names <= {"torchshare"}, added
+        assert added - sys.stdlib_module_names <= {"torchshare", "cloudpickle"}, added
     """)
 
 

@@ -529,46 +529,6 @@ def test_hooks_of_a_module_that_is_built_anew_or_has_a_table_of_its_own(peer, ki
     assert peer.call(output, module) == output(module)
 
 
-def clipper():
-    return lambda grad: grad.clamp(max=0.5)
-
-
-def register_again(parameter, make):
-    parameter.register_hook(make())
-    return gradient(parameter)
-
-
-def doubler():
-    return double
-
-
-@pytest.mark.parametrize(("make", "expected"), [(doubler, 4), (clipper, 0.5)])
-def test_registering_a_hook_that_arrived_warns(peer, make, expected):
-    with pytest.warns(TorchShareWarning, match=r"run twice.*hooks=False"):
-        assert peer.call(register_again, hooked(make()), make) == expected
-
-
-def test_registering_another_hook_or_twice_at_home_does_not_warn(peer):
-    assert peer.call(register_again, hooked(double), clipper) == 0.5
-    assert gradient(hooked(double, double)) == 4
-    assert peer.call(register_again, hooked(scaler(2)), functools.partial(scaler, 3)) == 6
-
-
-def scaler(factor):
-    return lambda grad: grad * factor
-
-
-def accumulate_again(parameter):
-    parameter.register_post_accumulate_grad_hook(print)
-
-
-def test_registering_a_post_accumulate_hook_that_arrived_warns(peer):
-    parameter = hooked()
-    parameter.register_post_accumulate_grad_hook(print)
-    with pytest.warns(TorchShareWarning, match="print arrived"):
-        peer.call(accumulate_again, parameter)
-
-
 def test_check_agrees_with_a_send():
     lock = threading.Lock()
     assert torchshare.check(hooked(*(make() for make, _ in FORMS.values()))).ok

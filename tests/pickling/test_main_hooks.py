@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support import run_script
-from torchshare._reducers.callables import script
+from torchshare._pickling import script
 
 SCRIPT = """
     import io, multiprocessing as mp, sys, threading, warnings

@@ -8,14 +8,18 @@ else a stand-in that delivers the error in the way that the channel's reader exp
 
 import functools
 import pickle
+import traceback
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch.utils.data import get_worker_info
 
+from .._diagnose import holds_tensor
+from .._heap import family
+from .._pickling import Reduced
 from .._pickling.message import Message, Route
-from .._reducers import Reduced
+from .._pickling.namespaces import has_name
 from .._system import interrupts
 from ..errors import TorchShareError
 
@@ -51,7 +55,8 @@ def open_envelope(cargo: str, label: tuple[Any, ...], content: Any) -> object:
         return (*label, *CARGOES[cargo].stand_in(content))
     try:
         return pickle.loads(content)
-    except TorchShareError as error:
+    except Exception as error:
+        family.cancel_unread(content)
         interrupts.reraise(error)
         return (*label, *CARGOES[cargo].stand_in(error))
 
@@ -60,8 +65,19 @@ def raise_error(error: Exception) -> NoReturn:
     raise error
 
 
-def _if_refusal(error: Exception, _: object) -> Exception | None:
-    return error if isinstance(error, TorchShareError) else None
+def _failed_item(error: Exception, item: object) -> Exception | None:
+    """An item with a tensor fails in `get`. For any other, the feeder prints the error, as usual."""
+    if isinstance(error, TorchShareError):
+        return error
+    if not holds_tensor(item):
+        return None
+    cause = "".join(traceback.format_exception_only(error)).strip()
+    return TorchShareError(f"The process that put this item could not pickle it. {cause}")
+
+
+def _failed_task(error: Exception, _: object) -> None:
+    if isinstance(error, StopIteration):  # The loop over `imap` would take it for the end of the results.
+        raise RuntimeError("Pickling a task raised StopIteration.") from error
 
 
 def _refused_result(error: Exception, result: Any) -> Exception | None:
@@ -92,11 +108,7 @@ def _failed_batch(error: Exception, item: Any) -> object:
     failure = _wrapped(error, f"in DataLoader worker process {info.id if info else 0}, while sending a batch")
     if isinstance(item[1], type(failure)):  # It is the data set's own error, whose class cannot be pickled.
         failure.exc_type, failure.exc_msg = RuntimeError, item[1].exc_msg
-    elif isinstance(error, StopIteration):  # The training loop would take it for the end of the epoch.
-        failure.exc_type = RuntimeError
-    try:
-        pickle.dumps(failure.exc_type)
-    except Exception:
+    if not has_name(failure.exc_type):
         failure.exc_type = RuntimeError
     return failure
 
@@ -105,7 +117,10 @@ def _wrapped(error: Any, where: str = "while receiving a batch") -> Any:
     """The form in which a DataLoader expects an error."""
     if not isinstance(error, Exception):
         return error
-    return torch._utils.ExceptionWrapper((type(error), error, error.__traceback__), where)
+    failure = torch._utils.ExceptionWrapper((type(error), error, error.__traceback__), where)
+    if isinstance(error, StopIteration):  # The training loop would take it for the end of the epoch.
+        failure.exc_type = RuntimeError
+    return failure
 
 
 class Cargo(NamedTuple):
@@ -118,8 +133,8 @@ class Cargo(NamedTuple):
 
 CARGOES = {
     "objects": Cargo(0, lambda *_: None, raise_error),  # SimpleQueue, and a queue that reports by itself
-    "items": Cargo(0, _if_refusal, raise_error),  # Queue
-    "tasks": Cargo(2, lambda *_: None, lambda error: (raise_error, (error,), {})),
+    "items": Cargo(0, _failed_item, raise_error),  # Queue
+    "tasks": Cargo(2, _failed_task, lambda error: (raise_error, (error,), {})),
     "results": Cargo(2, _refused_result, lambda error: ((False, error),)),
     "batches": Cargo(1, _failed_batch, lambda failure: (_wrapped(failure),)),
 }

@@ -4,8 +4,8 @@ import errno
 from multiprocessing import queues, util
 from typing import Any
 
-from .._pickling.message import Message
-from . import routes, sending
+from .._pickling.message import Message, Route
+from . import replaced, routes, sending
 
 REPORTS_BY_PRINTING = getattr(queues.Queue, "_on_queue_feeder_error", None)
 
@@ -25,9 +25,9 @@ def feed(stock: Any) -> Any:
         queue_sem: Any,
     ) -> None:
         writer: Any = getattr(send_bytes, "__self__", None)
-        if writer is None or send_bytes != getattr(writer, "send_bytes", None):
-            writer = _Function(send_bytes)
-        route = routes.of_queue(writer, "items" if onerror is REPORTS_BY_PRINTING else "objects")
+        is_own = writer is not None and send_bytes == getattr(writer, "send_bytes", None)
+        cargo = "items" if onerror is REPORTS_BY_PRINTING else "objects"
+        route = routes.of_queue(writer, cargo) if is_own else Route(cargo=cargo)
         while True:
             with notempty:
                 while not buffer:
@@ -38,12 +38,10 @@ def feed(stock: Any) -> Any:
                 writer_close()
                 return
             try:
-                encoded = type(item) is Message
-                sending.write(
-                    item if encoded else sending.encode(item, route, _module._ForkingPickler),
-                    writer,
-                    writelock,
-                )
+                if is_own:
+                    sending.write(_message_for(item, route), writer, writelock)
+                else:
+                    sending.write_by(send_bytes, _message_for(item, route), writelock)
             except Exception as error:
                 # At exit, what a daemon thread uses may be gone already.
                 if util.is_exiting() or (ignore_epipe and getattr(error, "errno", 0) == errno.EPIPE):
@@ -55,11 +53,9 @@ def feed(stock: Any) -> Any:
     return staticmethod(_feed)
 
 
-class _Function:
-    """Stands for the connection of a queue that writes through a function of the program."""
-
-    def __init__(self, send_bytes: Any) -> None:
-        self.send_bytes = send_bytes
-
-    def fileno(self) -> int:
-        return -1
+def _message_for(item: Any, route: Route) -> Message:
+    if replaced.pickling():
+        message = Message(route)
+        message.data = bytes(sending.in_the_programs_way(route, _module._ForkingPickler.dumps, item))
+        return message
+    return item if type(item) is Message else sending.encode(item, route)

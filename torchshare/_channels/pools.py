@@ -7,6 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
+from .._pickling import script
+from .._pickling.by_value import ForChild
+from .._pickling.message import Rules
 from . import routes
 from .scan import BUDGET, actions, prepare, scan
 
@@ -23,6 +26,8 @@ def _ready(pool: object, function: Any, arguments: object) -> Any:
 
 def submit(stock: Method) -> Method:
     def submit(self: Any, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if getattr(self._call_queue, "_thread", True) is None:  # The feeder reads the route when it starts.
+            _assign(self._call_queue, "objects", rules=_rules_for(self._mp_context))
         return stock(self, _ready(self, fn, (args, kwargs)), *args, **kwargs)
 
     return submit
@@ -53,7 +58,7 @@ def _runs_on_threads(pool: object) -> bool:
 def set_up_queues(stock: Method) -> Method:
     def _setup_queues(self: Any, *args: Any, **kwargs: Any) -> None:
         stock(self, *args, **kwargs)
-        _assign(self._inqueue, "tasks")
+        _assign(self._inqueue, "tasks", rules=_rules_for(self._ctx))
         _assign(self._outqueue, "results")
 
     return _setup_queues
@@ -71,6 +76,11 @@ def worker_loop(stock: Method) -> Method:
     return _worker_loop
 
 
-def _assign(queue: Any, cargo: str) -> None:
+def _rules_for(context: Any) -> type[Rules] | None:
+    """The rules for tasks. Workers that are not forked lack what a notebook has defined."""
+    return ForChild if script.child_lacks_definitions() and context.get_start_method() != "fork" else None
+
+
+def _assign(queue: Any, cargo: str, **fields: Any) -> None:
     if hasattr(queue, "_writer"):
-        routes.assign(queue._writer, cargo)
+        routes.assign(queue._writer, cargo=cargo, **fields)

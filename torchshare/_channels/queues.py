@@ -13,7 +13,6 @@ import select
 import threading
 import types
 from collections.abc import Callable
-from multiprocessing import queues
 from multiprocessing.queues import JoinableQueue, Queue
 from queue import Empty, Full
 from typing import Any
@@ -24,7 +23,7 @@ from .._reducers import arrays
 from .._system import interrupts
 from .._system.extension import native
 from ..errors import TorchShareError
-from . import connections, routes, sending
+from . import connections, replaced, routes, sending
 from .feeder import REPORTS_BY_PRINTING
 from .scan import BUDGET, actions, prepare, scan
 
@@ -35,12 +34,11 @@ Method = Callable[..., Any]
 _MOST_ENCODED_AHEAD = 16
 _ROUTE = "_torchshare_route"
 
-_module: Any = queues
 _stock_task_done = JoinableQueue.task_done
 
 
 def put(stock: Method) -> Method:
-    wrapped = not routes.is_untouched(stock)
+    wrapped = replaced.method(stock)
     counts_tasks = not wrapped and stock.__qualname__.startswith("JoinableQueue")
 
     def put(self: Any, obj: Any, block: bool = True, timeout: float | None = None) -> None:
@@ -75,7 +73,7 @@ def put(stock: Method) -> Method:
 def _encoded_early(queue: Any, obj: Any) -> Message | None:
     """The message for `obj`, or None if the feeder is to encode it."""
     route = queue.__dict__.get(_ROUTE) or _route_if_standard(queue)
-    if not route or len(queue._buffer) >= _MOST_ENCODED_AHEAD or not sending.is_ours(_module._ForkingPickler):
+    if not route or len(queue._buffer) >= _MOST_ENCODED_AHEAD or replaced.pickling():
         return None
     # A DataLoader's batch is still in the processor's cache now, and once it is copied the next batch can
     # reuse its memory. But if the feeder is busy, the pipe may be full and copies would fill the heap.
@@ -89,7 +87,7 @@ def _route_if_standard(queue: Any) -> Route | None:
     The answer is remembered once the feeder runs, since that reads the queue's attributes only at its start.
     """
     writer = queue._writer
-    if type(queue) not in (Queue, JoinableQueue) or not routes.is_standard(writer):
+    if type(queue) not in (Queue, JoinableQueue) or replaced.connection(writer):
         return None
     route = routes.of_queue(writer, "items") if queue._send_bytes == writer.send_bytes else None
     if queue._thread is not None:
@@ -113,7 +111,7 @@ def _prepared(queue: Any, obj: Any) -> Any:
 
 
 def get(stock: Method) -> Method:
-    wrapped = not routes.is_untouched(stock)
+    wrapped = replaced.method(stock)
 
     def get(self: Any, block: bool = True, timeout: float | None = None) -> Any:
         reader = self._reader
@@ -123,38 +121,40 @@ def get(stock: Method) -> Method:
         if (
             wrapped
             or self._closed
-            or not (waits_as_usual and routes.is_standard(reader))
+            or not waits_as_usual
+            or replaced.pickling()
+            or replaced.connection(reader)
             or self._recv_bytes != reader.recv_bytes
         ):
             return stock(self, block, timeout)
         data = native.read_message(reader, self._rlock, self._sem, timeout if block else 0)
         if data is None:
             raise Empty
-        return _module._ForkingPickler.loads(data)
+        return sending.load(data)
 
     return get
 
 
 def simple_put(stock: Method) -> Method:
-    wrapped = not routes.is_untouched(stock)
+    wrapped = replaced.method(stock)
 
     def put(self: Any, obj: object) -> None:
-        if wrapped:
-            return stock(self, obj)
         route = routes.of_queue(self._writer, "objects")
-        return sending.write(sending.encode(obj, route, _module._ForkingPickler), self._writer, self._wlock)
+        if wrapped or replaced.pickling():
+            return sending.in_the_programs_way(route, stock, self, obj)
+        return sending.write(sending.encode(obj, route), self._writer, self._wlock)
 
     return put
 
 
 def simple_get(stock: Method) -> Method:
-    wrapped = not routes.is_untouched(stock)
+    wrapped = replaced.method(stock)
 
     def get(self: Any) -> Any:
         _end = connections.about_to_load(self._reader)
-        if wrapped or not routes.is_standard(self._reader):
+        if wrapped or replaced.pickling() or replaced.connection(self._reader):
             return stock(self)
-        return _module._ForkingPickler.loads(native.read_message(self._reader, self._rlock, None, None))
+        return sending.load(native.read_message(self._reader, self._rlock, None, None))
 
     return get
 

@@ -9,6 +9,7 @@ that will not be sent.
 import abc
 import collections
 import copyreg
+import sys
 import threading
 import types
 from collections.abc import Mapping, Sequence
@@ -19,14 +20,14 @@ from torch import Tensor, UntypedStorage
 from torch.nn import Module, RNNBase
 
 from .._heap import family
-from .._reducers import kinds, live, module, storage, tensor
+from .._pickling.kinds import reducer_of_kind, registered
+from .._reducers import live, module, storage, tensor
 from .._reducers.local import Local
-from .._reducers.table import registered
 from .._system import interrupts
 from .._system.extension import native
 from ..errors import TorchShareError
 
-SKIP, REPORT, OPEN_ITEMS, OPEN_ATTRIBUTES, MEASURE = range(5)
+SKIP, REPORT, OPEN_ITEMS, OPEN_ATTRIBUTES, MEASURE, NAMED = range(6)
 PLAIN = 8  # It is added to the action of a class whose pickling runs no code of the program.
 BUDGET = 1 << 17  # The most objects that one scan looks at.
 
@@ -48,13 +49,26 @@ _HEAP_TYPE = 1 << 9
 _MAX_CLASSES = 1024
 
 
-class _Actions(dict[type, int]):
-    def __missing__(self, cls: type) -> int:
+class _Actions(dict[Any, int]):
+    """The action for each class. For the name of a module: whether what it defines can be named at once."""
+
+    def __missing__(self, key: Any) -> int:
+        is_class = isinstance(key, type)
+        action = _action_for(key) if is_class else SKIP
+        if not _is_imported(key.__module__ if is_class else key):
+            return action  # It is not remembered, since the import will end.
         if len(self) >= _MAX_CLASSES:  # classes made at run time must be able to die
             self.clear()
-        action = _action_for(cls)
-        self[cls] = action = action | PLAIN * _is_plain(cls, action)
+        self[key] = action = action | PLAIN * (not is_class or _is_plain(key, action))
         return action
+
+
+def _is_imported(name: Any) -> bool:
+    """Pickle imports the module of whatever it names, and would wait for a thread that is importing it."""
+    found = sys.modules.get(name) if type(name) is str else None
+    if found is None or getattr(getattr(found, "__spec__", None), "_initializing", False):
+        return False
+    return "." not in name or _is_imported(name.rpartition(".")[0])
 
 
 def _action_for(cls: type) -> int:
@@ -62,6 +76,8 @@ def _action_for(cls: type) -> int:
         return REPORT
     if cls is numpy.ndarray:
         return MEASURE
+    if cls in (types.FunctionType, type):
+        return NAMED
     if cls in registered or cls in copyreg.dispatch_table or issubclass(cls, type | types.ModuleType | Local):
         return SKIP
     if any(_pickles_its_own_way(base) for base in cls.__mro__):
@@ -79,9 +95,7 @@ def _pickles_its_own_way(cls: type) -> bool:
 
 
 def _is_plain(cls: Any, action: int) -> bool:
-    if cls in (Tensor, collections.OrderedDict, types.FunctionType, type):  # The last two go by name.
-        return True
-    if action == MEASURE or cls in _NUMPY_NUMBERS:
+    if cls in (Tensor, collections.OrderedDict) or action in (MEASURE, NAMED) or cls in _NUMPY_NUMBERS:
         return True
     return (
         (action == OPEN_ATTRIBUTES or (action == OPEN_ITEMS and issubclass(cls, tuple)))
@@ -89,7 +103,7 @@ def _is_plain(cls: Any, action: int) -> bool:
         and cls.__getattribute__ in (object.__getattribute__, tuple.__getattribute__)
         and not hasattr(cls, "__getattr__")
         and not any(vars(base).get("__slots__") for base in cls.__mro__)
-        and kinds.inherited(cls) is None
+        and reducer_of_kind(cls) is None
     )
 
 

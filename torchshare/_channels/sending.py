@@ -11,16 +11,18 @@ COMMIT  The native call that writes also hands the tickets to the channel, just 
 CANCEL  Any exception cancels the message. That does nothing once it is committed, so nobody has to guess
         from the exception whether it was written.
 
+LOAD    `load` unpickles the bytes. If that fails, the tickets that it has not reached end too.
+
 A failure that the sender cannot raise travels in an envelope (envelope.py). A connection or a pickler that
-the program has replaced is still used. Its messages are committed before they are written, so one that
-fails on its way stays until its channel is closed.
+the program has replaced is still used (replaced.py). Its messages are committed before they are written, so
+one that fails on its way stays until its channel is closed.
 """
 
 import copyreg
 import functools
 import io
-import operator
 import pickle
+from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple
 
@@ -29,13 +31,13 @@ from torch import Tensor, UntypedStorage
 from .. import _diagnose
 from .._compat import torch_names
 from .._heap import family, kept
-from .._pickling.message import Message, Route, during, make_reachable, thread
+from .._pickling.kinds import registered
+from .._pickling.message import BARE, Message, Route, Rules, during, make_reachable
+from .._pickling.pickler import Pickler, dump
 from .._reducers import arrays, dense, sparse, storage, tensor
-from .._reducers.callables import trailer
-from .._reducers.table import Table, registered
 from .._system import interrupts
 from .._system.extension import native
-from . import envelope, routes, scan
+from . import envelope, replaced, scan
 
 
 def _opening(function: Any) -> tuple[bytes, object]:
@@ -46,7 +48,7 @@ def _opening(function: Any) -> tuple[bytes, object]:
     return pickle.PROTO + b"\4" + pickle.GLOBAL + name + pickle.MEMOIZE + pickle.POP, pickler.memo
 
 
-class Rules(NamedTuple):
+class _NativeRules(NamedTuple):
     """What the extension pickles by. csrc/python/pins.cpp reads the fields by their position."""
 
     make_plain: Any = dense.make_plain
@@ -66,36 +68,28 @@ class Rules(NamedTuple):
     )
 
 
-_RULES = Rules()
-_loads, _dump = pickle.loads, pickle.Pickler.dump
-_PICKLER = vars(ForkingPickler)
-_methods_of = operator.itemgetter("loads", "__init__", "dump", "dumps")
-_approved: tuple[Any, ...] = ()  # The pickler's methods, if is_ours() last found them unchanged.
+_NATIVE_RULES = _NativeRules()
 
 
-def is_ours(pickler: Any) -> bool:
-    """Whether the program has left ForkingPickler in its place, and has not changed how it works."""
-    global _approved
-    if pickler is not ForkingPickler or "dump" not in _PICKLER or "reducer_override" in _PICKLER:
-        return False  # uninstall() takes `dump` away.
-    if (methods := _methods_of(_PICKLER)) == _approved:
-        return True
-    ours = methods[0] is _loads and all(map(routes.is_untouched, methods[1:]))
-    _approved = methods if ours else ()
-    return ours
+def encode(obj: object, route: Route = BARE, rules: Rules | None = None, root: str = "message") -> Message:
+    """Pickle `obj` for a route. The caller must write, commit or cancel the result.
 
-
-def encode(obj: object, route: Route, pickler: Any = ForkingPickler) -> Message:
-    ours = is_ours(pickler)
-    if ours and (message := encode_plain(obj, route)) is not None:
+    `rules` are for a message that needs more than its route asks for. An error's path begins with `root`.
+    """
+    if rules is None and route.rules is not None:
+        rules = route.rules()
+    if rules is None and (message := encode_plain(obj, route)) is not None:
         return message
+    message, file = Message(route), io.BytesIO()
+    if rules is not None:
+        message.rules = rules
     try:
-        message = _pickle(obj, route) if ours else _pickle_by(pickler, obj, route)
+        run(obj, message, Pickler(file, message), file, root)
     except Exception as error:
         interrupts.reraise(error)
         if (failure := envelope.for_failure(route, obj, error)) is None:
             raise
-        return encode(failure, route._replace(cargo=None), pickler)
+        return encode(failure, route._replace(cargo=None))
     arrays.take_off_the_pipe(message)
     return envelope.seal(message, obj)
 
@@ -105,11 +99,11 @@ def encode_plain(obj: object, route: Route, copy_arrays: bool = False) -> Messag
 
     With `copy_arrays`, it may also hold large NumPy arrays, which go into blocks.
     """
-    if route.remote or native is None:
+    if route.remote or route.copy_storage or native is None:
         return None
-    pins = native.new_pins(route.channel, family.home(), _RULES)
+    pins = native.new_pins(route.channel, route.heap or family.home(), _NATIVE_RULES)
     message = Message(route, pins)
-    reduce_array = functools.partial(arrays.copy_if_large, message, Table.protocol) if copy_arrays else None
+    reduce_array = functools.partial(arrays.copy_if_large, message) if copy_arrays else None
     try:
         data = pins.dumps_plain(obj, reduce_array)
     except Exception as error:
@@ -123,49 +117,62 @@ def encode_plain(obj: object, route: Route, copy_arrays: bool = False) -> Messag
     return envelope.seal(message, obj) if route.cargo in envelope.LABELLED else message
 
 
-def write(message: Message, writer: Any, lock: Any = None) -> None:
-    data = arrays.padded(message) if message.copied else message.data
-    if routes.is_standard(writer):
-        try:
-            return native.write_message(writer, data, message.pins, lock)
-        except BaseException:
-            message.cancel()
-            raise
-    message.commit()
-    if lock is None:
-        return writer.send_bytes(data)
-    with lock:
-        return writer.send_bytes(data)
-
-
-def new_message(route: Route, table: Table) -> Message:
-    """A message for the pickler that has this table. Plain tensors get the native reducer."""
-    message = Message(route)
-    message.table = table
+def run(
+    obj: object, message: Message, pickler: pickle.Pickler, file: io.BytesIO, root: str = "message"
+) -> None:
+    """Give `message` its pins and its bytes. Plain tensors get the native reducer."""
+    table, route = message.table, message.route
     if native is not None:
-        message.pins = pins = native.new_pins(route.channel, family.home(), _RULES)
+        message.pins = native.new_pins(route.channel, route.heap or family.home(), _NATIVE_RULES)
         ours = table.get(Tensor, registered.get(Tensor)) is tensor.reduce_tensor
-        if ours and not route.remote and not storage.goes_elsewhere():
-            table[Tensor] = pins.reduce
-    return message
-
-
-def run(message: Message, pickler: Any, buffer: io.BytesIO, obj: object) -> None:
-    """Pickle `obj` as the message, with a pickler that writes to `buffer`."""
-    outer = thread.message
+        if ours and route.shares and not storage.goes_elsewhere():
+            table[Tensor] = message.pins.reduce
     try:
-        thread.message = message
-        _dump(pickler, obj)
-        if message.hooks is not None and not message.dry:
-            trailer.append_trailer(pickler, buffer, message)
+        dump(obj, message, pickler, file)
+    except BaseException as error:
+        message.cancel()
+        if isinstance(error, Exception):
+            _diagnose.add_path(error, obj, message, root)
+        raise
+    message.data = file.getvalue()
+    if message.pins:
+        _after_pinning(message.pins, route)
+
+
+def in_the_programs_way(route: Route, send: Callable[..., Any], *arguments: Any) -> Any:
+    """Call a function that pickles by the program's own means. If it uses our reducers, they know the route.
+
+    The receiver may load those bytes in a way of its own, so they get no block, envelope or padding.
+    """
+    with during(Message(route._replace(cargo=None))):
+        return send(*arguments)
+
+
+def write(message: Message, writer: Any, lock: Any = None) -> None:
+    if message.pins is None or replaced.connection(writer):
+        return write_by(writer.send_bytes, message, lock)
+    try:
+        data = arrays.padded(message) if message.copied else message.data
+        return native.write_message(writer, data, message.pins, lock)
     except BaseException:
-        thread.message = outer
         message.cancel()
         raise
-    thread.message = outer
-    message.data = buffer.getvalue()
-    if message.pins:
-        _after_pinning(message.pins, message.route)
+
+
+def write_by(send_bytes: Callable[[bytes], None], message: Message, lock: Any) -> None:
+    message.commit()
+    if lock is None:
+        return send_bytes(arrays.padded(message))
+    with lock:
+        return send_bytes(arrays.padded(message))
+
+
+def load(data: bytes) -> Any:
+    try:
+        return ForkingPickler.loads(data)
+    except BaseException:
+        family.cancel_unread(data)
+        raise
 
 
 def _after_pinning(pins: Any, route: Route) -> None:
@@ -174,23 +181,3 @@ def _after_pinning(pins: Any, route: Route) -> None:
     if route.cargo is None and not native.is_dumpable():
         make_reachable(pins)
     kept.review_if_due()
-
-
-def _pickle(obj: object, route: Route) -> Message:
-    message, buffer = new_message(route, Table()), io.BytesIO()
-    pickler = pickle.Pickler(buffer)
-    pickler.dispatch_table = message.table
-    try:
-        run(message, pickler, buffer, obj)
-        return message
-    except Exception as error:
-        _diagnose.add_path(error, obj, message)
-        raise
-
-
-def _pickle_by(pickler: Any, obj: object, route: Route) -> Message:
-    """The receiver may load these bytes in a way of its own, so they get no block, envelope or padding."""
-    pins = None if native is None else native.new_pins(route.channel, None, None)
-    with during(Message(route._replace(cargo=None), pins)) as message:
-        message.data = bytes(pickler.dumps(obj))
-    return message

@@ -5,19 +5,19 @@ seat keeps the tensors among the child's arguments alive until the child has loa
 becomes of the parent.
 """
 
-import contextlib
 import os
 from collections.abc import Callable
-from multiprocessing import context, current_process, popen_fork, reduction
-from multiprocessing.reduction import ForkingPickler
+from multiprocessing import context, current_process, reduction
 from typing import Any
 
 from .. import _config
 from .._heap import family
-from .._pickling.message import BARE, Message, Route, during, thread
-from .._reducers import Reduced
-from .._reducers.callables.start_data import StartPickler
+from .._pickling import Reduced
+from .._pickling.by_value import ForChild
+from .._pickling.message import BARE, Route, thread
+from .._system import interrupts
 from ..errors import TorchShareError
+from . import replaced, sending
 
 _SEAT = "_torchshare_seat"
 _ROUTE = "_torchshare_route"
@@ -36,17 +36,17 @@ class _Call:
 def dump(stock: Callable[..., None]) -> Callable[..., None]:
     def dump(obj: Any, file: Any, protocol: int | None = None, *args: Any, **kwargs: Any) -> None:
         popen = context.get_spawning_popen()
-        if not isinstance(popen, popen_fork.Popen) or thread.message is not None:
+        if (
+            not any(cls.__module__.startswith("multiprocessing.") for cls in type(popen).__mro__)
+            or thread.message is not None
+        ):
             return stock(obj, file, protocol, *args, **kwargs)
         if type(obj) is dict and "sys_path" in obj:
             return stock({**obj, "torchshare": _invitation(popen)}, file, protocol, *args, **kwargs)
-        with during(Message(getattr(popen, _ROUTE, BARE))):
-            data = _Call(arrive, _Call(family.join_parent), obj)
-            # Another library may have put its own function or pickler in place.
-            standard = stock.__module__ == reduction.__name__ and reduction.ForkingPickler is ForkingPickler
-            if args or kwargs or not standard:
-                return stock(data, file, protocol, *args, **kwargs)
-            return StartPickler(file, protocol).dump(data)
+        data, route = _Call(arrive, _Call(family.join_parent), obj), getattr(popen, _ROUTE, BARE)
+        if args or kwargs or protocol is not None or replaced.method(stock) or replaced.pickling():
+            return sending.in_the_programs_way(route, lambda: stock(data, file, protocol, *args, **kwargs))
+        return sending.write_by(file.write, sending.encode(data, route, ForChild()), None)
 
     return dump
 
@@ -58,7 +58,7 @@ def _invitation(popen: Any) -> _Call:
     seat = channel = None
     shelf = []
     if heap is not None:
-        with contextlib.suppress(TorchShareError):  # then the child starts a family of its own
+        with interrupts.suppress(TorchShareError):  # then the child starts a family of its own
             descriptor, channel = heap.reserve_seat()
             setattr(popen, _SEAT, descriptor)
             seat = reduction.DupFd(descriptor)

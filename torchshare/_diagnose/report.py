@@ -3,13 +3,16 @@
 from typing import NamedTuple
 
 from .._config import options
+from .._pickling.by_value import ByValue
 from .._pickling.message import Message
-from .._reducers import rehearsal, remedies
+from .._pickling.trial import Trial
 from .._system import interrupts
 from ..errors import TorchShareError
+from . import remedies
 from .walk import Location, Walk
 
 _MAX_STEPS_AFTER_FAILURE = 200_000
+_IMPORT_IT = "Or move the definition to a module that the new process can import."
 
 
 class Problem(NamedTuple):
@@ -42,11 +45,11 @@ class Report:
 
 def check(obj: object) -> Report:
     """Find everything in `obj` that cannot go to another process, or would be dropped. Moves nothing."""
-    message = Message().part(dry=True)
+    message = Message()
     problems = [_problem(*finding) for finding in Walk(message, optional=True).findings(obj)]
     if not any(not problem.dropped for problem in problems):
         # Some faults, such as too deep a nesting, show only when the whole object is pickled.
-        error = rehearsal.failure_of(obj, message)
+        error = Trial(message, message.rules).failure_of(obj)
         if error is not None:
             problems.append(_problem(Location(obj, None, "message", False), error))
     return Report(problems)
@@ -60,7 +63,11 @@ def add_path(error: Exception, obj: object, message: Message, root: str = "messa
         or remedies.has_path(error)
     ):
         return
-    walk = Walk(message.part(dry=True), optional=False, steps=_MAX_STEPS_AFTER_FAILURE)
+    for path, part in message.rules.parts_sent():
+        if repr(Trial(message, ByValue()).failure_of(part)) == repr(error):
+            remedy = remedies.remedy_for(part, error, by_value=True)
+            return remedies.add_path(error, path, f"{remedy} {_IMPORT_IT}".lstrip())
+    walk = Walk(message, optional=False, steps=_MAX_STEPS_AFTER_FAILURE)
     text = str(error)
     locations = (
         location

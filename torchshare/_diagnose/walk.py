@@ -1,9 +1,10 @@
 """Finds the parts of an object that cannot be pickled, each with its path.
 
-The walk follows what the reducers return, as the pickler would, but as a dry run that moves nothing. It uses
-no recursion and visits each object once, so deep and cyclic objects are no trouble.
+The walk follows what the reducers return, as the pickler would, but as a trial run that moves nothing. It
+uses no recursion and visits each object once, so deep and cyclic objects are no trouble.
 """
 
+import gc
 import itertools
 import pickle
 import re
@@ -11,15 +12,15 @@ import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from torch import Tensor
+import numpy
+from torch import Tensor, UntypedStorage
 from torch.nn import Module
 
-from .._pickling import message as _message
-from .._pickling.message import Message
-from .._reducers import ATOMS, attributes, live, rehearsal
-from .._reducers.callables import hooks
-from .._reducers.callables.by_value import ByValue
-from .._reducers.table import Table
+from .._pickling import ATOMS
+from .._pickling.by_value import ByValue, is_definition
+from .._pickling.message import Message, Rules, during
+from .._pickling.trial import Trial
+from .._reducers import attributes, hooks, live
 from .._system import interrupts
 
 _CHILDREN = ("_modules", "_parameters", "_buffers")
@@ -37,9 +38,7 @@ class Location(NamedTuple):
     by_value: bool = False  # Functions and classes go by value here, so they need not be importable.
 
     def child(self, obj: Any, step: str, *, optional: bool = False) -> "Location":
-        return Location(
-            obj, self, step, self.optional or optional, self.by_value or type(self.obj) is ByValue
-        )
+        return Location(obj, self, step, self.optional or optional, self.by_value)
 
     def path(self) -> str:
         """Returns the path to this object, starting at the outermost Module if there is one.
@@ -60,8 +59,7 @@ class Location(NamedTuple):
 
 class Walk:
     def __init__(self, message: Message, *, optional: bool, steps: float = float("inf")) -> None:
-        self.message, self.optional, self.steps = message, optional, steps
-        message.table = Table()
+        self.message, self.optional, self.steps = Trial(message, message.rules), optional, steps
         # The objects visited so far, by id. Keeping them alive prevents their ids from being reused.
         self.seen: dict[int, Any] = {}
         self.failed: dict[int, Any] = {}
@@ -71,7 +69,10 @@ class Walk:
     def findings(self, root: object, name: str = "message") -> Iterator[Any]:
         """Yields each location that fails, with its error. For a hook it yields the remedy too."""
         # Optional parts come last, so that an object which is also essential is reported as essential.
-        stack, later = [Location(root, None, name, False)], list[Location]()
+        stack, later = (
+            [Location(root, None, name, False, isinstance(self.message.rules, ByValue))],
+            list[Location](),
+        )
         while (stack or later) and self.steps > 0:
             location = (stack or later).pop()
             obj = location.obj
@@ -80,8 +81,8 @@ class Walk:
             self.seen[id(obj)] = obj
             self.steps -= 1
             try:
-                with _message.during(self.message):
-                    steps = self._children(obj, by_value=location.by_value)
+                with during(self.message):
+                    steps = self._children(obj)
             except Exception as error:
                 interrupts.reraise(error)
                 self.failed[id(obj)] = self.seen.pop(id(obj), obj)
@@ -94,7 +95,7 @@ class Walk:
                 later += [location.child(v, f".{n}", optional=True) for n, v in named if type(v) not in ATOMS]
         yield from self._hook_findings()
 
-    def _children(self, obj: Any, *, by_value: bool = False) -> list[Step]:
+    def _children(self, obj: Any) -> list[Step]:
         cls = type(obj)
         if cls in ATOMS:
             return []
@@ -107,13 +108,14 @@ class Walk:
         if cls is live.WithThreadValues:
             obj.__reduce__()
             return [("", obj.obj)]
-        if cls is ByValue:
-            return [("", obj.obj)]
-        if by_value and isinstance(obj, type | types.FunctionType | types.ModuleType):
-            if (error := self._failure_by_value(obj)) is not None:
+        rules = self.message.rules
+        if is_definition(obj):
+            if (error := self._failure_of(obj, rules)) is not None:
                 raise error
             return []
-        reduced = "" if isinstance(obj, type | types.FunctionType) else self.message.table[cls](obj)
+        reduced = NotImplemented if rules.override is None else rules.override(obj)
+        if reduced is NotImplemented:
+            reduced = self.message.table[cls](obj)
         if isinstance(reduced, str):  # it goes by name
             pickle.dumps(obj)
             return []
@@ -137,34 +139,50 @@ class Walk:
         # every stretch may contain the whole message and fail, so the trials stop after a few failures.
         if self.optional or self.failed_trials == _MOST_FAILED_TRIALS:
             return False
-        failed = rehearsal.failure_of(stretch, self.message) is not None
+        failed = self.message.failure_of(stretch) is not None
         self.failed_trials += failed
         return not failed
 
     def _collect_hooks(self, location: Location) -> None:
-        if self.message.hooks is not None:
-            pending, self.message.hooks.pending = self.message.hooks.pending, []
-            self.hooks += [(location, entry) for entry in pending]
+        if (trailer := self.message.trailer) is not None:
+            self.hooks += [(location, part) for part in trailer.parts]
+            trailer.parts = []
 
     def _hook_findings(self) -> Iterator[Any]:
-        for location, (noted, key, hook, _) in self.hooks:
-            error = self._failure_by_value(hook) if noted.required or self.optional else None
-            if error is not None and noted.required:
-                yield location.child(hook, f".{key}")._replace(by_value=True), error
+        for location, part in self.hooks:
+            error = self._failure_of(part.value, ByValue()) if part.what is None or self.optional else None
+            if error is not None and part.what is None:
+                yield location.child(part.value, f".{part.key}")._replace(by_value=True), error
             elif error is not None:
-                step = f"[{key}] (the hook {hooks.name_of(hook)})"
-                yield location.child(hook, step, optional=True), error, hooks.REMEDY
+                step = f"[{part.key}] (the hook {hooks.name_of(part.value)})"
+                yield location.child(part.value, step, optional=True), error, part.remedy
 
-    def _failure_by_value(self, obj: object) -> Exception | None:
-        from .._reducers.callables.code import ValuePickler
-
-        # The pickler skips every object in `seen`, so `obj` itself has to be taken out first.
+    def _failure_of(self, obj: object, rules: Rules) -> Exception | None:
+        # The trial skips every object in `seen`, so `obj` itself has to be taken out first.
         self.seen.pop(id(obj), None)
-        with _message.during(self.message):
-            error = ValuePickler(rehearsal.Sink(), pickle.DEFAULT_PROTOCOL, self.seen).rehearse(obj)
+        error = Trial(self.message, rules, self.seen).failure_of(obj)
         if error is None:
             self.seen[id(obj)] = obj
         return error
+
+
+def holds_tensor(root: object) -> bool:
+    """Whether an object that cannot be pickled leads to a tensor, other than through code."""
+    seen, waiting = set(), [root]
+    while waiting:
+        obj = waiting.pop()
+        if issubclass(type(obj), Tensor | UntypedStorage):
+            return True
+        if id(obj) in seen or issubclass(type(obj), type | types.ModuleType | types.FrameType):
+            continue
+        seen.add(id(obj))
+        if type(obj) is types.FunctionType:
+            waiting += obj.__closure__ or ()
+        elif type(obj) is numpy.ndarray and obj.dtype == object:
+            waiting += obj.flat
+        else:
+            waiting += [each for each in gc.get_referents(obj) if type(each) not in ATOMS]
+    return False
 
 
 def _entries(entries: Any) -> list[Step]:

@@ -10,8 +10,8 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from .._pickling import message as _message
-from .._reducers import ATOMS
+from .._pickling import ATOMS
+from .._pickling.message import thread
 from .installation import Feature, Patch
 
 _OPTIONS = ("total", "desc", "unit", "unit_scale", "unit_divisor", "leave", "bar_format")
@@ -40,9 +40,9 @@ def reduce_bar(stock: Callable[[Any, int], Any]) -> Callable[[Any, int], Any]:
         state = {"postfix": self.postfix, "disable": self.disable}
         if type(self.iterable) in _PLAIN_ITERABLES:
             state["iterable"] = self.iterable
-        elif self.iterable is not None and (message := _message.thread.message) and not message.dry:
+        elif self.iterable is not None and (message := thread.message):
             cause = f"it is a {type(self.iterable).__name__}"
-            _message.leave_out("The iterable of a tqdm bar", cause, "Send it by itself, and wrap it there.")
+            message.leave_out("The iterable of a tqdm bar", cause, "Send it by itself, and wrap it there.")
         added = {name: value for name, value in vars(self).items() if name not in _fields(base)}
         # A subclass that draws elsewhere, as a notebook's does, cannot work without its display. It arrives
         # as a plain tqdm bar.

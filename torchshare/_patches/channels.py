@@ -1,9 +1,10 @@
 """The standard library's channels: pickling, starting a child, connections, queues and pools."""
 
+import os
 from multiprocessing.connection import Connection
 
-from .._channels import connections, feeder, pickling, pools, queues, startup
-from .._reducers import kinds
+from .._channels import connections, feeder, forking_pickler, pools, queues, startup
+from .._reducers import table
 from . import reducers
 from .installation import Feature, Patch
 
@@ -12,17 +13,19 @@ _CONNECTION = "multiprocessing.connection"
 _QUEUES = "multiprocessing.queues"
 _POOL = "multiprocessing.pool"
 _EXECUTOR = "concurrent.futures.process"
-_TORCH_QUEUE = "torch.multiprocessing.queue"
 
 FEATURES = [
     Feature(
         "pickling",
         [
-            *reducers.registering(kinds.EXACT),
-            Patch(_REDUCTION, "ForkingPickler.__init__", pickling.init),
-            Patch(_REDUCTION, "ForkingPickler.dump", pickling.dump),
-            Patch(_REDUCTION, "DupFd", pickling.dup_fd),
+            *reducers.registering(table.EXACT),
+            Patch(_REDUCTION, "ForkingPickler.__init__", forking_pickler.init),
+            Patch(_REDUCTION, "ForkingPickler.dump", forking_pickler.dump),
         ],
+    ),
+    Feature(
+        "descriptors in trials",
+        [Patch(_REDUCTION, "DupFd", forking_pickler.dup_fd)] if os.name == "posix" else [],
     ),
     Feature(
         "start-up data",
@@ -42,20 +45,10 @@ FEATURES = [
             Patch(_CONNECTION, "_ConnectionBase.recv_bytes", connections.receiving_bytes),
             Patch(_CONNECTION, "_ConnectionBase.recv_bytes_into", connections.receiving_bytes),
             Patch(_CONNECTION, "_ConnectionBase.close", connections.close),
-            Patch(_CONNECTION, "Connection.__getstate__", connections.get_state, adds=True),
             Patch(_CONNECTION, "Connection.__setstate__", connections.set_state, adds=True),
             Patch(_REDUCTION, "send_handle", connections.send_handle),
         ],
         requires=["pickling"],
-    ),
-    Feature(
-        "torch's queues",
-        [
-            Patch(_TORCH_QUEUE, "ConnectionWrapper.send", connections.send_by),
-            Patch(_TORCH_QUEUE, "ConnectionWrapper.recv", connections.recv_by),
-        ],
-        requires=["connections"],
-        when=_TORCH_QUEUE,
     ),
     Feature(
         "queues",
@@ -86,7 +79,7 @@ FEATURES = [
     Feature(
         "executors",
         [Patch(_EXECUTOR, "ProcessPoolExecutor.submit", pools.submit)],
-        requires=["pickling"],
+        requires=["queues"],
         when=_EXECUTOR,
     ),
     Feature(

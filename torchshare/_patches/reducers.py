@@ -11,7 +11,8 @@ from torch import Tensor, UntypedStorage
 from torch.nn import Parameter
 
 from .._heap import storages
-from .._reducers import Reducer, registered
+from .._pickling import Reducer
+from .._pickling.kinds import registered
 from .._reducers import storage as storage_reducer
 from .installation import Action, Patch, Undo
 

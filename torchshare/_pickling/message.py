@@ -1,4 +1,9 @@
-"""One pickling: where it goes, which blocks it has pinned, and whether it is only a rehearsal."""
+"""One pickling: where it goes, by which rules, and what it has pinned.
+
+Whatever a reducer does beyond reading its object is an effect, such as moving a storage or issuing a ticket.
+Each effect goes through a method of `Message`. A trial run (trial.py) is a message whose methods do nothing,
+so no reducer has to know of it.
+"""
 
 from __future__ import annotations
 
@@ -6,16 +11,40 @@ import contextlib
 import pickle
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._config import options
 from .._heap import family
+from .._system import interrupts
 from .._system.extension import native
 from ..errors import TorchShareError, TorchShareWarning
+from . import Reduced, Reducer
 
 if TYPE_CHECKING:
-    from .._native import Hold, Pins
+    from .._native import Heap, Hold, Pins
+
+# What a reducer returns in a trial run, in the place of the result of an effect.
+SKIPPED: Reduced = object, ()
+
+
+class Rules:
+    """What one pickling does beyond the registered kinds. These send functions and classes by name."""
+
+    protocol = pickle.DEFAULT_PROTOCOL
+    reducers: Mapping[type, Reducer] = {}  # These come before all others, for objects of exactly that class.
+    override: Callable[[Any], Any] | None = None  # A subclass may define pickle's `reducer_override` here.
+
+    def sends_by_value(self, definition: Any) -> bool:
+        """Whether this function or class goes with its code, so that the receiver need not import it."""
+        return False
+
+    def parts_sent(self) -> Iterator[tuple[str, Any]]:
+        """Yields what the functions and classes so far have taken along, each with a path for an error."""
+        return iter(())
+
+
+BY_NAME = Rules()
 
 
 class Route(NamedTuple):
@@ -29,6 +58,16 @@ class Route(NamedTuple):
     # For a child's start-up data, the objects that must stay alive until the child has started.
     kept: list[object] | None = None
     bare: bool = False  # There is no channel: the program has called ForkingPickler, and gets the bytes.
+    outlive_sender: bool = False  # GPU memory in the message must stay valid after the sender has ended.
+    rules: type[Rules] | None = None  # The rules that the receiver needs, if it cannot import by name.
+    heap: Heap | None = None  # Where storages move to, if that is not the sender's own heap.
+    # If this is set, no storage is shared or moved. It reduces each one to a copy that loads on the CPU.
+    copy_storage: Callable[[Any], Reduced] | None = None
+
+    @property
+    def shares(self) -> bool:
+        """Whether the receiver gets the sender's own memory."""
+        return not self.remote and self.copy_storage is None
 
     @property
     def takes_copies(self) -> bool:
@@ -45,18 +84,23 @@ BARE = Route(bare=True)
 class Message:
     """The state of one pickling. Most messages hold no tensor, so each field is made on first use."""
 
-    dry = False  # True in a rehearsal: a trial pickling that must have no side effect.
+    dry = False
+    rules = BY_NAME
     table: Any = None  # The pickler's dispatch table, or None if the pickler is not ours.
-    whole: Message | None = None  # The message that this one is nested in.
+    whole: Message | None = None  # The message that this one is a part of.
+    known: Mapping[int, Any] = {}  # By id, the objects that the receiver has from earlier parts.
     undo: list[Callable[[], object]] | None = None
+    trailer: Any = None  # See trailer.py.
+    is_piece = False  # It is a piece of its trailer, and does not append one.
+    trial: Any = None  # See `trial.failure_of`.
     copied = 0  # The number of bytes that travel in blocks, but that stock Python would write to the pipe.
+
+    # Reducers leave these notes for the reducers of other objects.
     modules: set[int] | None = None  # The ids of the Modules that have been pickled so far.
-    hooks: Any = None  # See _reducers/callables/hooks.py.
+    hook_tables: dict[int, Any] | None = None  # See _reducers/hooks.py.
     detached: frozenset[int] | set[int] = frozenset()  # The ids of non-leaf tensors that may go detached.
     # The sending thread's values for each `threading.local`, by the id of the local.
     thread_values: dict[int, dict[str, Any]] | None = None
-    # The pickler that `rehearsal.failure_of` reuses, which remembers the objects that have passed.
-    rehearsal: Any = None
 
     def __init__(self, route: Route = BARE, pins: Pins | None = None) -> None:
         self.route = route
@@ -66,6 +110,14 @@ class Message:
     @property
     def remote(self) -> bool:
         return self.route.remote
+
+    @property
+    def protocol(self) -> int:
+        return pickle.DEFAULT_PROTOCOL if self.table is None else self.table.protocol
+
+    def effect(self, action: Callable[..., Any], *arguments: Any, instead: Any = None) -> Any:
+        """Returns `action(*arguments)`. A trial run returns `instead`, and does not call it."""
+        return action(*arguments)
 
     def issue(self, hold: Hold) -> bytes:
         """A ticket for `hold` on this message's channel."""
@@ -78,19 +130,25 @@ class Message:
         pins.commit()
         return ticket
 
+    def leave_out(self, what: str, cause: object, remedy: str) -> None:
+        """Warn that the message goes on without `what`. In strict mode, raise an error instead."""
+        self.effect(leave_out, what, cause, remedy)
+
     def on_failure(self, callback: Callable[[], object]) -> None:
         whole = self.whole or self
         whole.undo = whole.undo or []
         whole.undo.append(callback)
 
-    def part(self, *, dry: bool) -> Message:
-        """A message for a pickle that is nested in this one."""
-        part = Message(self.route)
-        part.dry, part.thread_values = dry or self.dry, self.thread_values
-        if not part.dry:
-            part.whole, part.pins = self.whole or self, self.pins
-        part.detached = set(self.detached)
+    def part(self, rules: Rules, known: Mapping[int, Any]) -> Message:
+        """A message for a pickle that travels inside this one."""
+        part = Message(self.route, self.pins)
+        part.whole = self.whole or self
+        part.continue_from(self, rules, known)
         return part
+
+    def continue_from(self, outer: Message, rules: Rules, known: Mapping[int, Any]) -> None:
+        self.rules, self.known = rules, known
+        self.thread_values, self.detached = outer.thread_values, set(outer.detached)
 
     def commit(self) -> None:
         """Hand the tickets to the channel. Call this before the bytes go where torchshare cannot follow."""
@@ -98,7 +156,7 @@ class Message:
         if self.pins is not None:
             self.pins.commit()
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> Reduced:
         """Lets a Message be pickled itself, so that it loads as the object that it holds.
 
         A queue's feeder thread that was started before the import runs the stock code, which pickles whatever
@@ -111,7 +169,7 @@ class Message:
         """Release what the message has pinned, unless it was committed."""
         if self.pins is None or self.pins.cancel():
             while self.undo:
-                with contextlib.suppress(TorchShareError):
+                with interrupts.suppress(TorchShareError):
                     # An error in undoing must not hide the error that caused the cancellation.
                     self.undo.pop()()
 
@@ -148,7 +206,7 @@ def during(message: Message) -> Iterator[Message]:
 
 
 def leave_out(what: str, cause: object, remedy: str) -> None:
-    """Warn that the message goes on without `what`. In strict mode, raise an error instead."""
+    """`Message.leave_out`, for a receiver."""
     reason = f"{type(cause).__name__}: {cause}" if isinstance(cause, BaseException) else str(cause)
     if options.strict:
         raise TorchShareError(f"{what} cannot cross, and strict mode is on ({reason}). {remedy}")

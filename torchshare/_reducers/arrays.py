@@ -3,49 +3,49 @@
 A NumPy array is copied into a block and out again. Whatever else makes a pickle large, such as `bytes`, an
 image or a subclass of ndarray, goes by putting the whole pickle into a block. Where the heap has no room,
 the data stays in the pickle.
+
+A program without tensors must not notice this. So the sender keeps the GIL while it copies, as NumPy's own
+pickling does, and the receiver needs neither a descriptor nor address space for the block.
 """
 
-from __future__ import annotations
-
 import pickle
-from typing import TYPE_CHECKING, Any
+import sys
+from typing import Any
 
 import numpy
 
 from .._heap import family
-from .._pickling import message as _message
-from .._pickling.message import Message
+from .._pickling import Reduced
+from .._pickling.message import Message, current
 from .._system import interrupts
 from ..errors import TorchShareError
 from . import frozen
-from . import storage as _storage
 
-if TYPE_CHECKING:
-    from .._native import Hold
+if sys.platform == "linux":
+    import resource
 
 _SMALLEST = 48 << 10  # Below this the pipe is as fast.
 _PIPE_BYTES = 64 << 10
-_BYTES_PER_PADDING = 256
+_WINDOW = 4 << 20  # A pipe is full when its unread messages have this much in blocks.
 
 
 def reduce_array(array: numpy.ndarray) -> Any:
-    if (reduced := frozen.reduce_if_frozen(array)) is not None:
-        return reduced
-    message = _message.current()
-    return copy_if_large(message, message.table.protocol, array)
+    if type(array) not in frozen.ARRAY_CLASSES:  # Any attribute of a subclass may mean something else.
+        return array.__reduce_ex__(current().protocol)
+    return frozen.reduce_if_frozen(array) or copy_if_large(current(), array)
 
 
-def copy_if_large(message: Message, protocol: int, array: numpy.ndarray) -> Any:
-    if (
-        array.nbytes >= _SMALLEST
-        and message.route.takes_copies
-        and not message.dry
-        and _is_simple(array, protocol)
-    ):
-        order = "F" if array.flags.fnc else "C"
-        if (ticket := _copy_in(numpy.asarray(array, order=order), message)) is not None:  # type: ignore[call-overload]
+def copy_if_large(message: Message, array: numpy.ndarray) -> Any:
+    if array.nbytes >= _SMALLEST and message.route.takes_copies and _is_simple(array, message.protocol):
+        order: Any = "F" if array.flags.fnc else "C"
+        data = _bytes_of(array, order) if array.flags.forc else array.tobytes()
+        if (ticket := message.effect(_copy_in, data, message)) is not None:
             return make_array, (ticket, array.shape, array.dtype, order)
-    return array.__reduce_ex__(protocol)
+    return array.__reduce_ex__(message.protocol)
+
+
+def _bytes_of(contiguous: numpy.ndarray, order: Any) -> numpy.ndarray:
+    return contiguous.reshape(-1, order=order).view(numpy.uint8)
 
 
 def _is_simple(array: numpy.ndarray, protocol: int) -> bool:
@@ -60,7 +60,7 @@ def _is_simple(array: numpy.ndarray, protocol: int) -> bool:
 
 def make_array(ticket: bytes, shape: tuple[int, ...], dtype: Any, order: Any) -> numpy.ndarray:
     array = numpy.empty(shape, dtype, order)
-    array.reshape(-1, order=order).view(numpy.uint8)[:] = memoryview(_storage.redeem(ticket))  # type: ignore[arg-type]
+    family.redeem_into(ticket, _bytes_of(array, order))
     return array
 
 
@@ -68,40 +68,48 @@ def take_off_the_pipe(message: Message) -> None:
     """Replace a large pickle with a ticket for a copy of it."""
     if len(message.data) < _SMALLEST or not message.route.takes_copies:
         return
-    if (ticket := _copy_in(numpy.frombuffer(message.data, numpy.uint8), message)) is not None:
-        message.data = pickle.dumps(_InBlock(ticket))
+    if (ticket := _copy_in(message.data, message)) is not None:
+        message.data = pickle.dumps(_InBlock(ticket, len(message.data)))
 
 
 class _InBlock:
-    def __init__(self, ticket: bytes) -> None:
-        self.ticket = ticket
+    def __init__(self, ticket: bytes, length: int) -> None:
+        self._arguments = ticket, length
 
-    def __reduce__(self) -> Any:
-        return load_block, (self.ticket,)
-
-
-def load_block(ticket: bytes) -> object:
-    return pickle.loads(_storage.redeem(ticket))  # type: ignore[arg-type]
+    def __reduce__(self) -> Reduced:
+        return load_block, self._arguments
 
 
-def _copy_in(contiguous: numpy.ndarray, message: Message) -> bytes | None:
-    heap = family.home()
-    if heap is None:
-        return None
+def load_block(ticket: bytes, length: int) -> object:
+    data = numpy.empty(length, numpy.uint8)
+    family.redeem_into(ticket, data)
     try:
-        block: Hold = heap.allocate(contiguous.nbytes, contiguous.__array_interface__["data"][0])
-        ticket = message.issue(block)
-    except TorchShareError as error:
-        interrupts.reraise(error)
+        return pickle.loads(data.data)
+    except BaseException:
+        family.cancel_unread(data)
+        raise
+
+
+def _copy_in(data: Any, message: Message) -> bytes | None:
+    heap = message.route.heap or family.home()
+    if heap is None or _has_little_address_space():
         return None
-    (message.whole or message).copied += contiguous.nbytes
-    return ticket
+    with interrupts.suppress(TorchShareError):
+        ticket = message.issue(heap.snapshot(data))
+        (message.whole or message).copied += len(data)
+        return ticket
+    return None
+
+
+def _has_little_address_space() -> bool:
+    """Whether the program has limited it. Mapping a block could then take what the program needs itself."""
+    return resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY
 
 
 def padded(message: Message) -> bytes:
     """The message's bytes, with zeros after the pickle's end in proportion to what it has in blocks.
 
     A full pipe holds a sender back, which programs rely on to bound their memory. Tickets are too small to
-    fill one. With the padding a pipe is full when its unread messages hold 16 MiB, or one larger message.
+    fill one. With the padding a pipe is full when its unread messages hold `_WINDOW`, or one larger message.
     """
-    return message.data + bytes(min(message.copied // _BYTES_PER_PADDING, _PIPE_BYTES))
+    return message.data + bytes(min(message.copied, _WINDOW) * _PIPE_BYTES // _WINDOW)

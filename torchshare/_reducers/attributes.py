@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from .._pickling import message as _message
+from .._pickling import ATOMS, plain, trial
 from .._pickling.message import Message
-from . import ATOMS, devices, plain
-from .callables import hooks
+from .._pickling.trailer import Slot, put_off
+from . import hooks
 
 REMEDY = "Delete it before sending, make it picklable, or wrap it in torchshare.Local(factory)."
 
@@ -29,18 +29,28 @@ def state_of(tensor: Tensor, message: Message, *, essential: bool) -> Any:
     tensor._clear_non_serializable_cached_data()
     if essential or has_own_state(type(tensor)):
         return tensor.__getstate__()
-    if message.dry:
-        # A rehearsal looks only for failures. These attributes would at worst be left out, so it skips them.
-        return None
+    return message.effect(_what_can_go, tensor, message)
+
+
+def _what_can_go(tensor: Tensor, message: Message) -> Any:
+    """The attributes that can be pickled. Each of the others is left out with a warning."""
     kept = [{n: v for n, v in group.items() if _can_go(tensor, n, v, message)} for group in _groups(tensor)]
     if type(tensor) in (Tensor, Parameter) and message.table is not None:
         # Stock torch drops the attributes of a Tensor or Parameter, so one that fails to load must not fail
         # the message. Any attribute that is not sure to load therefore goes in the trailer.
         late = OrderedDict((name, value) for name, value in kept[0].items() if not plain.is_plain(value))
         if late:
-            hooks.note(late, f"a {type(tensor).__name__}", message, hooks.ATTRIBUTE)
+            hooks.note(late, message, functools.partial(_late_entry, type(tensor)))
             return _WithLate({name: value for name, value in kept[0].items() if name not in late}, late)
     return tuple(kept) if any(kept) else None
+
+
+def _late_entry(cls: type, message: Message, table: OrderedDict[str, Any], name: str) -> Slot:
+    return put_off(message, table, name, _describe(cls, name), REMEDY)
+
+
+def _describe(cls: type, name: str) -> str:
+    return f"The attribute {name!r} of a {cls.__name__}"
 
 
 def optional(tensor: Tensor) -> dict[str, Any]:
@@ -75,11 +85,7 @@ def _groups(tensor: Tensor) -> tuple[dict[str, Any], dict[str, Any]]:
 def _can_go(tensor: Tensor, name: str, value: object, message: Message) -> bool:
     if type(value) in ATOMS:
         return True
-    # Imported here to avoid a cycle: `rehearsal` imports all reducers, and they import this module.
-    from . import rehearsal
-
-    with devices.trying_exports():
-        error = rehearsal.failure_of(value, message)
+    error = trial.failure_of(value, message)
     if error is not None:
-        _message.leave_out(f"The attribute {name!r} of a {type(tensor).__name__}", error, REMEDY)
+        message.leave_out(_describe(type(tensor), name), error, REMEDY)
     return error is None

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from .._compat import probes
-from .._pickling import message as _message
-from . import Reduced
+from .._pickling import Reduced
+from .._pickling.message import current
 
 # Threads that pickle (_WRITERS) or load (_READERS) messages on behalf of another thread. Each is known by the
 # name of its target function, or of its class.
@@ -20,12 +20,22 @@ _READERS = ("_handle_results", "handle_request", "_ExecutorManagerThread", "_pin
 _SEED = "_torchshare_seed"
 
 
+class _StreamClasses(type):
+    def __subclasscheck__(cls, other: type) -> bool:
+        # A notebook or a test runner has its own class of stream.
+        return issubclass(other, io.TextIOWrapper) or other in (type(sys.stdout), type(sys.stderr))
+
+
+class Stream(metaclass=_StreamClasses):
+    """The classes that `sys.stdout` and `sys.stderr` may have."""
+
+
 def reduce_stream(stream: Any) -> Any:
     if not isinstance(stream, io.StringIO):  # Stock pickle copies a StringIO, and programs may rely on that.
         for name in ("stdout", "stderr"):
             if stream is getattr(sys, name) or stream is getattr(sys, f"__{name}__"):
                 return make_stream, (name,)
-    return stream.__reduce_ex__(_message.current().table.protocol)
+    return stream.__reduce_ex__(current().protocol)
 
 
 def make_stream(name: str) -> Any:
@@ -33,15 +43,15 @@ def make_stream(name: str) -> Any:
 
 
 def reduce_thread_local(local: Any) -> Any:
-    message = _message.current()
+    message = current()
     cls = type(local).__base__ if _SEED in vars(type(local)) else type(local)
     if reduces_itself(cls) or not probes.works("thread-local data"):
-        return local.__reduce_ex__(message.table.protocol)
+        return local.__reduce_ex__(message.protocol)
     values = (message.thread_values or {}).get(id(local))
     if values is None:
         values = dict(local.__dict__)
-        if not message.dry and _thread_is(_WRITERS):
-            _message.leave_out(
+        if _thread_is(_WRITERS):
+            message.leave_out(
                 "The content of a threading.local",
                 "it was out of sight when the message was queued, and another thread pickles it",
                 "Keep it in a plain attribute, list or dict, or send it through a Pipe or SimpleQueue.",
@@ -114,5 +124,5 @@ class WithThreadValues:
         self.values = [(local, dict(local.__dict__)) for local in locals_]
 
     def __reduce__(self) -> Reduced:
-        _message.current().thread_values = {id(local): values for local, values in self.values}
+        current().thread_values = {id(local): values for local, values in self.values}
         return operator.getitem, ([self.obj], 0)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import pickle
 import threading
@@ -10,11 +11,14 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar, final
 
-from .._pickling import message as _message
+import cloudpickle
+
+from .._pickling import Reduced
+from .._pickling.message import current
+from .._pickling.trailer import Slot, put_off
 from .._system import forks
 from ..errors import TorchShareError
-from . import Reduced
-from .callables import hooks
+from . import hooks
 
 T = TypeVar("T")
 
@@ -69,14 +73,12 @@ class Local(Generic[T]):
         return self
 
     def __reduce__(self) -> Reduced:
-        import cloudpickle
-
         return load_local, (self._identity, cloudpickle.dumps(self._recipe))
 
 
 def reduce_local(local: Local[Any]) -> Reduced:
     # The factory follows as a hook does, since it may close over the object that holds this Local.
-    hooks.note(local._recipe, "a Local", _message.current(), hooks.FACTORY)
+    hooks.note(local._recipe, current(), functools.partial(put_off, what=None, remedy=""))
     return make_local, (local._identity, local._recipe)
 
 
@@ -86,7 +88,7 @@ def make_local(identity: bytes, recipe: OrderedDict[str, Any]) -> Local[Any]:
         if local is None:
             local = Local.__new__(Local)
             local._set_up(identity, recipe, arrived=True)
-        elif isinstance(local._recipe["factory"], hooks.Slot):
+        elif isinstance(local._recipe["factory"], Slot):
             # An earlier message with this Local failed to load, so the factory never arrived.
             local._recipe = recipe
         return local

@@ -4,8 +4,8 @@ import os
 
 from torch import UntypedStorage
 
+from .._pickling import Reduced
 from ..errors import MessageExpired, TorchShareError
-from . import Reduced
 
 
 def reduce_file(storage: UntypedStorage) -> Reduced:

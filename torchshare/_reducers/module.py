@@ -1,5 +1,6 @@
 """Modules. They pickle as they always do; this adds their hooks, and what torch's own pickling loses."""
 
+import functools
 import sys
 from collections import OrderedDict
 from collections.abc import Iterator
@@ -11,11 +12,12 @@ from torch.nn.utils import parametrize
 
 from .._compat.torch_names import SpectralNorm, WeightNorm
 from .._config import options
-from .._pickling import message as _message
-from .._pickling.message import Message
+from .._pickling import Reduced
+from .._pickling.message import Message, current
+from .._pickling.namespaces import lookup
+from .._sparse import steps
 from ..errors import TorchShareError
-from . import Reduced, plain
-from .callables import hooks
+from . import hooks
 
 _HOOK_OPTIONS = (
     "_forward_pre_hooks_with_kwargs",
@@ -23,17 +25,19 @@ _HOOK_OPTIONS = (
     "_forward_hooks_always_called",
     "_is_full_backward_hook",
 )
-_SCRIPT_MODULE = plain.lookup("torch.jit._script", "ScriptModule") or ()  # A later torch may lack it.
+_SCRIPT_MODULE = lookup("torch.jit._script", "ScriptModule") or ()  # A later torch may lack it.
 _QUANTIZED_CONV = "torch.ao.nn.quantized.modules.conv"
 
 
 def reduce_module(module: Module) -> Any:
-    message, cls = _message.current(), type(module)
+    message, cls = current(), type(module)
     tables = _note_hooks(module, message)
+    if vars(module).get("_buffers") and message.route.shares:
+        message.effect(steps.watch_buffers, module)
     if is_parametrized(cls):
         return _reduce_parametrized(module)
     if cls.__reduce_ex__ is not object.__reduce_ex__ or cls.__reduce__ is not object.__reduce__:
-        return _with_hooks(module.__reduce_ex__(message.table.protocol), module, tables)
+        return _with_hooks(module.__reduce_ex__(message.protocol), module, tables)
     if _module_name(cls.__getstate__) == _QUANTIZED_CONV:
         return _reduce_quantized_conv(module)
     if cls.__getstate__ is Module.__getstate__ and isinstance(module, _SCRIPT_MODULE):
@@ -41,7 +45,7 @@ def reduce_module(module: Module) -> Any:
             "A ScriptModule keeps its state inside TorchScript, which cannot be pickled. Send the "
             "eager module and script it there, or use torchshare.Local(lambda: torch.jit.load(path))."
         )
-    return module.__reduce_ex__(message.table.protocol)
+    return module.__reduce_ex__(message.protocol)
 
 
 def _module_name(method: object) -> str | None:
@@ -63,7 +67,9 @@ def _note_hooks(module: Module, message: Message) -> dict[str, Any]:
         if type(table) is OrderedDict and table and name.endswith("_hooks") and type(next(iter(table))) is int
     }
     for table in tables.values():
-        hooks.note(table, f"a {type(module).__name__} module", message, hooks.MODULE_HOOK)
+        hooks.note(
+            table, message, functools.partial(hooks.module_hook_entry, f"a {type(module).__name__} module")
+        )
     for name in _recomputed(module) if state.get("_forward_pre_hooks") else ():
         if isinstance(tensor := state.get(name), Tensor) and not tensor.is_leaf:
             if not isinstance(message.detached, set):

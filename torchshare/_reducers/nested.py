@@ -5,8 +5,8 @@ from torch import Tensor
 
 from .._compat import probes
 from .._compat.torch_names import reductions
+from .._pickling import Reduced
 from .._pickling.message import Message
-from . import Reduced
 from .dense import View, describe, make_dense
 
 

@@ -6,24 +6,24 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Parameter
 
-from .._pickling import message as _message
-from .._pickling.message import Message
-from . import Reduced, attributes, plain
+from .._pickling import Reduced, trial
+from .._pickling.message import Message, leave_out
+from .._pickling.namespaces import has_name, lookup
+from . import attributes
 
 
 def reference_to(cls: type[Tensor], message: Message) -> Any:
     """Returns what to pickle for `cls`. It loads as that class, or else as Parameter, with a warning."""
     if cls is Parameter or Parameter not in cls.__mro__ or attributes.has_own_state(cls):
         return cls
-    if (
-        message.dry
-        or getattr(message.table, "by_value", True)
-        or cls.__torch_dispatch__ is not Tensor.__torch_dispatch__
-    ):
+    if cls.__torch_dispatch__ is not Tensor.__torch_dispatch__ or message.table is None:
         return cls
-    if plain.has_name(cls):
+    if message.rules.sends_by_value(cls) and trial.failure_of(cls, message) is None:
+        return cls
+    if has_name(cls):
         return _Name(cls)
-    return _plain_parameter(cls.__qualname__, "pickle cannot find it by its name")
+    message.effect(_plain_parameter, cls.__qualname__, "pickle cannot find it by its name")
+    return Parameter
 
 
 class _Name:
@@ -39,10 +39,10 @@ def find_class(module: str, qualname: str) -> type[Tensor]:
         importlib.import_module(module)
     except ImportError as error:
         return _plain_parameter(qualname, error)
-    return plain.lookup(module, qualname) or _plain_parameter(qualname, f"{module} has no such name here")
+    return lookup(module, qualname) or _plain_parameter(qualname, f"{module} has no such name here")
 
 
 def _plain_parameter(name: str, cause: object) -> type[Tensor]:
     remedy = "It arrives as a plain Parameter. Define the class at the top level of a module."
-    _message.leave_out(f"The class {name} of a Parameter", cause, remedy)
+    leave_out(f"The class {name} of a Parameter", cause, remedy)
     return Parameter

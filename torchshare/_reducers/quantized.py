@@ -7,8 +7,8 @@ from torch import Tensor, UntypedStorage
 
 from .._compat import probes
 from .._compat.torch_names import reductions
+from .._pickling import Reduced
 from ..errors import TorchShareError
-from . import Reduced
 
 
 def reduce_quantized(tensor: Tensor) -> Reduced:

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from .._compat.layouts import buffers
 from .._compat.tensors import SPARSE_LAYOUTS
+from .._pickling import Reduced
 from .._pickling.message import Message
-from . import Reduced
 from .dense import describe, make_dense, make_plain
 
 _LAYOUTS = {name: layout for layout, (name, *_) in SPARSE_LAYOUTS.items()}

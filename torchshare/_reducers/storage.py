@@ -9,9 +9,11 @@ from torch import Tensor, UntypedStorage
 
 from .._compat import torch_names
 from .._heap import family, storages
-from .._pickling import message as _message
+from .._pickling import Reduced
+from .._pickling.kinds import registered
+from .._pickling.message import SKIPPED, Message, current
 from ..errors import TorchShareError
-from . import Reduced, devices, mapped_file, registered
+from . import devices, mapped_file
 
 if TYPE_CHECKING:
     from .._native import Hold
@@ -54,24 +56,27 @@ def make_shared(storage: UntypedStorage, tensor: Tensor | None = None) -> None:
 
 
 def reduce_storage(storage: UntypedStorage) -> Reduced:
-    message = _message.current()
+    message = current()
     kind, length = storage.device.type, storage.nbytes()
     if kind == "meta":
         return make_unshared, (length, kind)
-    if kind != "cpu":
+    if length and storage.data_ptr() == 0 and kind == "cpu":
+        raise TorchShareError("This tensor has a size but no memory behind it. Restore its storage first.")
+    if length and message.route.copy_storage is not None:
+        return message.effect(message.route.copy_storage, storage, instead=SKIPPED)
+    if kind != "cpu" and message.route.copy_storage is None:
         return devices.reduce_storage(storage, message)
     if length == 0:
         return make_empty, ()
-    if storage.data_ptr() == 0:
-        raise TorchShareError("This tensor has a size but no memory behind it. Restore its storage first.")
     if message.remote:
-        return make_copy, (
-            b"" if message.dry else bytes((ctypes.c_char * length).from_address(storage.data_ptr())),
-        )
+        content = (ctypes.c_char * length).from_address(storage.data_ptr())
+        return make_copy, (message.effect(bytes, content),)
     if storage.filename is not None:
         return mapped_file.reduce_file(storage)
-    if message.dry:
-        return make_empty, ()
+    return message.effect(_share, storage, message, instead=SKIPPED)
+
+
+def _share(storage: UntypedStorage, message: Message) -> Reduced:
     make_shared(storage)
     block = storages.block_of(storage)
     if block is not None:

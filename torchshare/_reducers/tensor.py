@@ -11,13 +11,13 @@ from torch.nn.parameter import Parameter
 from .._compat import torch_names
 from .._compat.layouts import SPARSE, buffers
 from .._compat.torch_names import DisableTorchFunctionSubclass
-from .._pickling import message as _message
-from .._pickling.message import Message
+from .._pickling import Reduced
+from .._pickling.kinds import registered
+from .._pickling.message import Message, current
 from .._sparse import steps as sparse_step
 from ..errors import TorchShareError
-from . import Reduced, attributes, devices, nested, parameter_class, quantized, registered, sparse, wrapper
+from . import attributes, devices, hooks, nested, parameter_class, quantized, sparse, wrapper
 from . import storage as _storage
-from .callables import hooks
 from .dense import describe, make_dense
 
 _STOCK_REDUCE_EX = (Tensor.__reduce_ex__, Parameter.__reduce_ex__, torch.nn.UninitializedBuffer.__reduce_ex__)
@@ -39,10 +39,10 @@ def reduce_tensor(tensor: Tensor) -> Reduced:
     if _storage.goes_elsewhere():
         return torch_names.reduce_tensor(tensor)
     if type(tensor) in _REGISTERED_CLASSES:
-        message = _message.current()
+        message = current()
         requires_grad = _arrives_with_grad(tensor, message)
         _refuse_by_name(tensor)
-        if not tensor.is_cpu and (reduced := devices.reduce_plain(tensor, message)):
+        if not tensor.is_cpu and message.route.shares and (reduced := devices.reduce_plain(tensor, message)):
             return reduced
         if not (tensor.__dict__ or tensor._backward_hooks or tensor._post_accumulate_grad_hooks):
             return _reduce_without_state(tensor, message, requires_grad)
@@ -69,8 +69,13 @@ def unwrap(arrived: Tensor | _WithState) -> Tensor:
     return arrived.tensor if isinstance(arrived, _WithState) else arrived
 
 
+def reduce_subclass(tensor: Tensor) -> Any:
+    """If the program has taken storages over, a subclass goes as on stock torch, like any other tensor."""
+    return reduce_with_state(tensor) if is_ours(type(tensor)) else tensor.__reduce_ex__(current().protocol)
+
+
 def reduce_with_state(tensor: Tensor) -> Any:
-    message = _message.current()
+    message = current()
     with DisableTorchFunctionSubclass():
         requires_grad = _arrives_with_grad(tensor, message)
         if not reduces_itself(type(tensor)):
@@ -80,7 +85,7 @@ def reduce_with_state(tensor: Tensor) -> Any:
             make, arguments = _reduce_without_state(tensor, message, requires_grad)
             state = attributes.state_of(tensor, message, essential=wraps), hooks.of_tensor(tensor, message)
             return make, arguments, state, None, None, set_state
-    return hooks.added_to(tensor.__reduce_ex__(getattr(message.table, "protocol", 4)), tensor, message)
+    return hooks.added_to(tensor.__reduce_ex__(message.protocol), tensor, message)
 
 
 def _arrives_with_grad(tensor: Tensor, message: Message) -> bool:
@@ -106,8 +111,8 @@ def reduces_itself(cls: type[Tensor]) -> bool:
 
 def _reduce_without_state(tensor: Tensor, message: Message, requires_grad: bool) -> Reduced:
     make, arguments = _reduce_memory(tensor, message)
-    if not message.dry:
-        watch_if_trained(tensor)
+    if tensor.is_sparse and message.route.shares:
+        message.effect(watch_if_trained, tensor)
     cls = parameter_class.reference_to(type(tensor), message)
     identity = cls, requires_grad, tensor.is_conj(), tensor.is_neg(), _gradient_dtype(tensor)
     return make_tensor, (make, arguments, *identity)

@@ -6,16 +6,15 @@ import torch
 from torch import Tensor
 
 from .._compat.torch_names import DisableTorchFunctionSubclass
-from .._pickling import message as _message
-from . import attributes
-from .callables import hooks
-from .tensor import reduces_itself, set_state
+from .._pickling.message import current
+from . import attributes, hooks
+from .tensor import is_ours, reduces_itself, set_state
 
 
 def reduce_uninitialized(tensor: Tensor) -> Any:
-    message = _message.current()
-    if reduces_itself(type(tensor)):
-        return tensor.__reduce_ex__(message.table.protocol)
+    message = current()
+    if reduces_itself(type(tensor)) or not is_ours(type(tensor)):
+        return tensor.__reduce_ex__(message.protocol)
     with DisableTorchFunctionSubclass():
         state = attributes.state_of(tensor, message, essential=False), hooks.of_tensor(tensor, message)
         arguments = type(tensor), tensor.dtype, tensor.device, tensor.requires_grad

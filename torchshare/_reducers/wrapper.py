@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._pickling import Reduced
 from ..errors import TorchShareError
-from . import Reduced
 
 
 def is_wrapper(tensor: Tensor) -> bool:

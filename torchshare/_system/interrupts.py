@@ -3,8 +3,8 @@
 A handler may raise any class, such as TimeoutError, at any point. Code that catches an exception and goes on
 must let a handler's exception through, since the program is waiting for it.
 
-Python calls a handler with two arguments: the signal's number, and the frame that it interrupts. No other call
-looks like that, so an exception is a handler's exactly if its traceback passes through such a call.
+Python calls a handler with two arguments: the signal's number, and the frame that it interrupts. An exception
+is a handler's if its traceback passes through such a call.
 """
 
 import inspect
@@ -47,13 +47,18 @@ def comes_from_handler(error: BaseException) -> bool:
     return False
 
 
+def in_handler() -> bool:
+    """Whether the caller runs inside a signal handler."""
+    frame = inspect.currentframe()
+    while frame is not None and not _is_handler(frame):
+        frame = frame.f_back
+    return frame is not None
+
+
 def _is_handler(frame: FrameType) -> bool:
     # Skip torchshare's own frames. One of them may be handling the error, and reading its variables would
     # make a reference cycle through the traceback.
     if frame.f_back is None or frame.f_globals.get("__name__", "").startswith("torchshare."):
-        return False
-    if _is_running(frame):
-        # The error was caught below this frame, so a handler that has called torchshare is not its source.
         return False
     code, variables = frame.f_code, frame.f_locals
     names = code.co_varnames[: code.co_argcount]
@@ -66,13 +71,6 @@ def _is_handler(frame: FrameType) -> bool:
     # A handler that has deleted or reassigned its arguments is known by its code. That proves nothing for a
     # closure, since all functions that one decorator wraps have the same code.
     return not code.co_freevars and any(code is _code_of(number) for number in range(1, signal.NSIG))
-
-
-def _is_running(frame: FrameType) -> bool:
-    caller = inspect.currentframe()
-    while caller is not None and caller is not frame:
-        caller = caller.f_back
-    return caller is not None
 
 
 def _code_of(number: int) -> object:

@@ -70,6 +70,8 @@ class Scan {
       ok = sizing_ || ((list || (list = PyList_New(0))) && PyList_Append(list, item) == 0);
     } else if (action == kMeasure) {
       if (sizing_) measure(item);
+    } else if (action == kNamed) {
+      ok = !sizing_ || check_module_of(item);
     } else if (action > kReport && (!shared || opened_.empty() || first_visit(item))) {
       const bool attributes = action == kOpenAttributes;
       opened_.push_back({item, attributes, indirect || attributes});
@@ -93,6 +95,16 @@ class Scan {
     has_large_array_ |= large;
     bytes_ += kBytesPerReport + (large ? 0 : view.len);
     PyBuffer_Release(&view);
+  }
+
+  // A function or class is plain only if the module that it names has been imported.
+  bool check_module_of(PyObject* definition) {
+    PyObject* name = PyObject_GetAttr(definition, NAME("__module__"));
+    PyObject* action = name ? PyObject_GetItem(actions_, name) : nullptr;
+    if (action && !(PyLong_AsLong(action) & kPlainClass)) budget_ = 0;
+    Py_XDECREF(name);
+    Py_XDECREF(action);
+    return action;
   }
 
   bool first_visit(PyObject* item) { return item != opened_[0].object && seen_.insert(item).second; }

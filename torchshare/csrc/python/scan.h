@@ -6,7 +6,7 @@
 namespace torchshare::python {
 
 // What a scan does with the instances of a class. _channels/scan.py has the same numbers.
-enum Action : long { kSkip, kReport, kOpenItems, kOpenAttributes, kMeasure };
+enum Action : long { kSkip, kReport, kOpenItems, kOpenAttributes, kMeasure, kNamed };
 // Added to an action if pickling an instance runs no code of the program.
 constexpr long kPlainClass = 8;
 

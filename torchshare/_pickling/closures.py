@@ -5,7 +5,10 @@ import types
 import weakref
 from typing import Any
 
-from .. import Reduced
+import cloudpickle
+
+from . import Reduced, Reducer
+from .message import current
 
 CachedFunction: Any = type(functools.cache(len))
 
@@ -26,10 +29,10 @@ def make_method(function: Any, owner: object) -> types.MethodType:
     return types.MethodType(function, owner)
 
 
-def reduce_weak_reference(known: dict[int, Any], reference: weakref.ref[Any]) -> Reduced:
+def reduce_weak_reference(reference: weakref.ref[Any]) -> Reduced:
     # The target must be in the message. Otherwise nothing would own it in the receiver, and the reference
     # would be dead at once.
-    if id(reference()) not in known or reference.__callback__ is not None:
+    if id(reference()) not in current().known or reference.__callback__ is not None:
         raise TypeError("cannot pickle a weak reference to an object that is not in the message")
     return weakref.ref, (reference(),)
 
@@ -65,3 +68,18 @@ def reduce_cached_property(descriptor: "functools.cached_property[Any]") -> Redu
     # On Python 3.11 the descriptor has a lock, which the constructor makes anew.
     state = {name: value for name, value in vars(descriptor).items() if name != "lock"}
     return functools.cached_property, (descriptor.func,), state
+
+
+# Cloudpickle's own reducers are the first map of its table. It would send an open file as a copy of its
+# content, so its reducers for files are left out.
+REDUCERS: dict[type, Reducer] = {
+    **{
+        cls: each
+        for cls, each in cloudpickle.Pickler.dispatch_table.maps[0].items()
+        if cls.__module__ != "_io"
+    },
+    types.CellType: reduce_cell,
+    types.MethodType: reduce_method,
+    functools.cached_property: reduce_cached_property,
+    weakref.ref: reduce_weak_reference,
+}
