@@ -100,6 +100,23 @@ def writes_to_a_memmap_arrive():
 
 
 @check
+def any_view_of_a_memmap_arrives_as_itself():
+    mapped = np.memmap("table", np.int64, "w+", offset=24, shape=(3, 4))
+    mapped[:] = np.arange(12).reshape(3, 4)
+    edited = np.memmap("table", np.int64, "c")
+    edited[0] = -1
+    views = [mapped.T, mapped[::-1, ::2], np.asarray(mapped)[1:], mapped[:0], edited]
+    views += [
+        np.ma.masked_equal(mapped, 5, copy=False),
+        mapped.view("i8,i8", np.recarray),
+        np.asmatrix(mapped),
+    ]
+    seen = run(*(delayed(lambda view: (type(view), view.tolist()))(view) for view in views))
+    assert seen == [(type(view), view.tolist()) for view in views]
+    assert run(delayed(lambda view: (view.flush(), view.filename))(mapped.T)) == [(None, mapped.filename)]
+
+
+@check
 def workers_are_of_the_family_are_limited_in_threads_and_are_used_again():
     def describe():
         return os.getpid(), torchshare.stats().members, os.environ["OMP_NUM_THREADS"]

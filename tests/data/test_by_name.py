@@ -16,7 +16,8 @@ import torch
 
 import torchshare
 from torchshare import TorchShareError, per_host
-from torchshare._data import named, rendezvous
+from torchshare._data import named, snapshot
+from torchshare._system import sockets
 
 from ..support import TIMEOUT, Peer, eventually, needs_heap, run_script, settled
 
@@ -64,10 +65,14 @@ def _answer_of(peer):
     return error or result
 
 
+def _address_of(name):
+    return sockets._address(named.address_of(name))
+
+
 def _sockets_of(name):
     """The listening socket, and one more for each process that waits in its backlog."""
     with open("/proc/net/unix") as table:
-        return table.read().count(rendezvous.address_of(name)[1:])
+        return table.read().count(named.address_of(name))
 
 
 def test_the_name_lives_while_any_process_that_got_it_does(name, peers):
@@ -176,22 +181,67 @@ def test_a_newcomer_gets_the_value_as_it_was_built(name, peers):
     assert second.call(_get, name) == (first.process.pid, 1)
 
 
-def _die_before_opening(name):
-    named._open = lambda data: os.kill(os.getpid(), signal.SIGKILL)
+def _stop_while_opening(name, pieces):
+    load = snapshot.Parcel.load
+
+    def load_some(parcel, piece):
+        if parcel.pieces.index(piece) == pieces:
+            os.kill(os.getpid(), signal.SIGSTOP)
+        return load(parcel, piece)
+
+    snapshot.Parcel.load = load_some
     _get(name)
 
 
 @needs_heap
-def test_a_newcomer_that_dies_leaves_nothing_pinned(name, peers):
+@pytest.mark.parametrize("pieces", [0, 3])
+@pytest.mark.parametrize("sender_first", [False, True], ids=["the newcomer", "both"])
+def test_a_process_that_is_killed_while_it_gets_the_value_leaves_nothing(name, peers, pieces, sender_first):
     first, second = peers(2)
     before = settled()
     first.call(_get, name)
-    second.conn.send((_die_before_opening, (name,)))
-    second.process.join(TIMEOUT)
-    assert second.process.exitcode == -signal.SIGKILL
+    second.conn.send((_stop_while_opening, (name, pieces)))
+    os.waitid(os.P_PID, second.process.pid, os.WSTOPPED | os.WNOWAIT)
+    assert settled().tickets > before.tickets
+    if sender_first:
+        first.close()
+    second.close()
     eventually(lambda: settled().tickets == before.tickets)
     first.close()
     assert settled().used_bytes == before.used_bytes
+
+
+class Alarm(Exception):
+    pass
+
+
+def _interrupted_at(name, owner, attribute, error):
+    """Calls per_host, and has a signal handler raise `error` just when it calls that attribute."""
+
+    def handler(*_):
+        raise error
+
+    signal.signal(signal.SIGUSR1, handler)
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(error) as caught:
+        patch.setattr(f"{owner}.{attribute}", lambda *_: signal.raise_signal(signal.SIGUSR1))
+        per_host(_build, name=name)
+    return caught.type
+
+
+@pytest.mark.parametrize("error", [Alarm, ConnectionResetError, BlockingIOError, SystemExit])
+def test_what_a_signal_handler_raises_reaches_the_caller(name, peers, error):
+    first, second = peers(2)
+    first.call(_get, name)
+    for place in (
+        ("torchshare._system.sockets", "connect"),
+        ("torchshare._system.sockets", "wait_for"),
+        ("torchshare._system.sockets", "receive_data"),
+        ("torchshare._system.sockets", "send"),
+        ("torchshare._data.snapshot.Parcel", "load"),
+    ):
+        assert second.call(_interrupted_at, name, *place, error) is error
+    assert second.call(_interrupted_at, None, "torchshare._data.snapshot", "take", error) is error
+    assert second.call(_get, name) == (first.process.pid, 2)
 
 
 def _misuse(name):
@@ -236,30 +286,30 @@ def _ask_at(address):
 def test_another_user_can_neither_read_nor_plant_a_value(name, peers):
     ours, reader, squatter, neighbour = peers(4)
     ours.call(_get, name)
-    assert reader.call(_ask_at, rendezvous.address_of(name)) == (b"", [])
+    assert reader.call(_ask_at, _address_of(name)) == (b"", [])
     neighbour.call(os.seteuid, NOBODY)
     assert neighbour.call(_get_own, name) == "its own"
-    squatter.call(_take_address, rendezvous.address_of(f"{name}2"), NOBODY, True)
+    squatter.call(_take_address, _address_of(f"{name}2"), NOBODY, True)
     with pytest.raises(TorchShareError, match=f"another user .uid {NOBODY}"):
         ours.call(_get, f"{name}2")
 
 
 def _get_own(name):
-    sock, is_listener = rendezvous.meet(name)
-    rendezvous.close(sock)
+    sock, is_listener = named.meet(name)
+    sockets.close(sock)
     return "its own" if is_listener else "ours"
 
 
 def test_an_address_that_never_answers_is_an_error(name, peers, monkeypatch):
     (other,) = peers(1)
-    other.call(_take_address, rendezvous.address_of(name), os.getuid(), False)
-    monkeypatch.setattr(rendezvous, "_PATIENCE_S", 0.05)
+    other.call(_take_address, _address_of(name), os.getuid(), False)
+    monkeypatch.setattr(named, "_PATIENCE_S", 0.05)
     with pytest.raises(TorchShareError, match="does not answer"):
         per_host(dict, name=name)
 
 
 _PROGRAM = """
-import dataclasses, subprocess, sys, torch, torchshare
+import dataclasses, multiprocessing, operator, subprocess, sys, torch, torchshare
 
 name, step = sys.argv[1], int(sys.argv[2])
 
@@ -276,12 +326,16 @@ def build():
     return torch.zeros(3), torchshare.freeze({"key": Row("shared")})
 
 
-marks, rows = torchshare.per_host(build, name=name)
-marks[step] = 1
-print(marks.tolist(), rows["key"].text, flush=True)
-if step == 1:  # the builder exits before the third program asks
-    sys.stdin.read()
-    subprocess.run([sys.executable, __file__, name, "2"], check=True)
+if __name__ == "__main__":
+    marks, rows = torchshare.per_host(build, name=name)
+    marks[step] = 1
+    if step == 2:
+        with multiprocessing.get_context("spawn").Pool(1) as pool:  # whose script has no class of that name
+            rows = {"key": pool.apply(operator.getitem, (rows, "key"))}
+    print(marks.tolist(), rows["key"].text, flush=True)
+    if step == 1:  # the builder exits before the third program asks
+        sys.stdin.read()
+        subprocess.run([sys.executable, __file__, name, "2"], check=True)
 """
 
 

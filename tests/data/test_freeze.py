@@ -12,6 +12,7 @@ import io
 import os
 import pathlib
 import pickle
+import signal
 import sys
 import threading
 import uuid
@@ -28,7 +29,8 @@ from PIL import Image
 
 import torchshare
 from torchshare import TorchShareError, freeze
-from torchshare._data import freezing, progress
+from torchshare._data import arrays
+from torchshare._system import progress
 
 from ..support import needs_heap, settled
 
@@ -69,6 +71,22 @@ class Number(int):
         return hash(("number", int(self)))
 
 
+class Moment(datetime.datetime):
+    def __hash__(self):
+        return hash(self.isoformat())
+
+
+class Vocabulary(dict):
+    def __missing__(self, word):
+        self[word] = self[self.unknown] + len(self)
+        return self[word]
+
+
+class Folded(collections.UserDict):
+    def __missing__(self, word):
+        return self.data.get(word.lower())
+
+
 class Boxes(torch.Tensor):
     pass
 
@@ -81,7 +99,7 @@ class Stops:
 @pytest.mark.parametrize("piece_bytes", [20, 1 << 22])
 @pytest.mark.parametrize("name", ARRAYS)
 def test_an_array_keeps_its_data_and_cannot_be_made_writable(name, piece_bytes, monkeypatch):
-    monkeypatch.setattr(freezing, "_PIECE_BYTES", piece_bytes)
+    monkeypatch.setattr(arrays, "_PIECE_BYTES", piece_bytes)
     array = ARRAYS[name]
     frozen = freeze(array)
     assert (type(frozen), frozen.dtype, frozen.shape) == (type(array), array.dtype, array.shape)
@@ -235,6 +253,15 @@ EQUAL_KEYS = [
     [frozenset({1, "a"}), frozenset({"a", 1.0})],
     [datetime.datetime(2020, 1, 2, 3), pd.Timestamp("2020-01-02 03:00"), np.datetime64("2020-01-02T03")],
     [datetime.datetime(2020, 1, 2, 3, tzinfo=_UTC), datetime.datetime(2020, 1, 2, 5, tzinfo=_EAST)],
+    [datetime.timedelta(days=-1, seconds=5), pd.Timedelta(seconds=-86395), np.timedelta64(-86395, "s")],
+    [np.timedelta64(1501, "ns")],
+    [pd.Timedelta(1501)],
+    [np.timedelta64(10**15, "s")],
+    [np.timedelta64(3, "M")],
+    [np.datetime64(1501, "ns")],
+    [pd.Timestamp(1501)],
+    [pd.Timestamp(1501, tz="UTC")],
+    [Moment(2020, 1, 2, 4, tzinfo=_UTC)],
     [Point(1, "a"), Point(1.0, "b")],
     [datetime.date(2020, 1, 2)],
     [pathlib.Path("a/b"), pathlib.PurePosixPath("a//b")],
@@ -250,6 +277,30 @@ def test_equal_keys_find_the_same_value(keys):
         plain = {**{f"other {i}": i for i in range(9)}, stored: "found"}
         frozen = freeze(plain)
         assert frozen[stored] == "found" and [frozen.get(k) for k in keys] == [plain.get(k) for k in keys]
+
+
+def with_defaults():
+    vocabulary = Vocabulary(a=1, other=10)
+    vocabulary.unknown = "other"
+    nested = collections.defaultdict(lambda: collections.defaultdict(int), a=1)
+    return [collections.defaultdict(list, a=1), nested, collections.Counter("a"), vocabulary, Folded(a=1)]
+
+
+@pytest.mark.parametrize("original", with_defaults(), ids=lambda original: type(original).__name__)
+def test_a_default_is_given_as_by_the_original_and_is_not_stored(original):
+    frozen, size = freeze(original), len(original)
+    assert len(original) == size and frozen["a"] == 1 and frozen["A"] == copy.copy(original)["A"]
+    assert len(frozen) == size and "A" not in frozen and ("A", frozen["A"]) not in frozen.items()
+    assert frozen.get("A", "none") == "none" and frozen == original
+
+
+def test_a_default_is_new_each_time_and_goes_into_a_file():
+    frozen = freeze(collections.defaultdict(list, a=[1]))
+    frozen["b"].append(2)
+    loaded = pickle.loads(pickle.dumps(frozen))
+    assert frozen["b"] == loaded["b"] == loaded["c"] == [] and loaded["a"] == [1]
+    with pytest.raises(KeyError):
+        freeze(collections.defaultdict(None))["b"]
 
 
 def test_keys_whose_hashes_collide_stay_apart():
@@ -279,7 +330,6 @@ def test_a_key_that_cannot_be_there_is_missed_without_reading_the_keys(monkeypat
         (torch.ones(2), "torchshare.share"),
         ("text", "splitlines"),
         (b"bytes", "frombuffer"),
-        (pd.DataFrame({"a": [1]}), "to_dict"),
         ({1, 2}, r"iter\(data\)"),
         (3, r"freeze\(\[data\]\)"),
         (np.array([{}, []], object), "tolist"),
@@ -316,6 +366,25 @@ def test_a_failure_names_its_item_and_leaves_nothing_in_the_heap():
             freeze(data)
         kept.append(caught)  # as a notebook keeps the last traceback
         assert settled().used_bytes == before
+
+
+class Signals:
+    def __reduce__(self):
+        signal.raise_signal(signal.SIGUSR1)
+
+
+@pytest.mark.parametrize("error", [TimeoutError, TypeError, KeyError])
+@pytest.mark.parametrize("hold", [list, pd.Series, lambda items: {"key": items}])
+def test_what_a_signal_handler_raises_reaches_the_caller(error, hold):
+    def handler(*_):
+        raise error
+
+    stock = signal.signal(signal.SIGUSR1, handler)
+    try:
+        with pytest.raises(error):
+            freeze(hold([1, Signals()]))
+    finally:
+        signal.signal(signal.SIGUSR1, stock)
 
 
 def test_an_interrupted_array_leaves_nothing_in_the_heap(monkeypatch):
@@ -360,15 +429,15 @@ def test_a_bar_is_drawn_only_on_a_terminal_and_only_when_it_takes_long(monkeypat
     with open(reader, "rb", 0) as screen, open(writer, "w") as terminal:
         monkeypatch.setattr(sys, "stderr", terminal)
         freeze([1, 2, 3])
-        monkeypatch.setattr(progress, "_DELAY_S", 0)
+        monkeypatch.setattr(progress, "_QUICK_S", 0)
         freeze([1, 2])
         freeze(i for i in range(7))
-        freeze(np.zeros(3 * freezing._PIECE_BYTES, np.uint8))
+        freeze(np.zeros(3 * arrays._PIECE_BYTES, np.uint8))
         shown = ""
         while shown.count("\n") < 3:
             shown += screen.read(4096).decode()
-    assert "100% |####################| 2/2 items" in shown and "freeze: 7 items" in shown
-    assert "1/3 pieces" in shown and "/3 items" not in shown
+    assert "100% |####################| 2/2 [" in shown and "freeze: 7 [" in shown
+    assert "1/3 [" in shown and shown.count("\n") == 3
     monkeypatch.setattr(sys, "stderr", log := io.StringIO())
     freeze([1, 2])
     assert log.getvalue() == ""

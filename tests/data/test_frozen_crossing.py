@@ -1,6 +1,7 @@
 """Frozen data in other processes."""
 
 import multiprocessing
+import operator
 import pickle
 from multiprocessing.reduction import ForkingPickler
 
@@ -11,13 +12,12 @@ from torch.utils.data import DataLoader
 
 import torchshare
 from torchshare import freeze
-from torchshare._data.encoding import encode_for
-from torchshare._data.parcels import Parcel, pack
+from torchshare._channels import sending
+from torchshare._data import snapshot
 from torchshare._pickling.message import Route
-from torchshare._reducers.callables.by_value import ByValue
 
 from ..support import TIMEOUT, Peer, needs_heap, run_script, settled
-from .test_freeze import ARRAYS, EQUAL_KEYS
+from .test_freeze import ARRAYS, EQUAL_KEYS, with_defaults
 
 VIEWS = {
     "whole": lambda a: a,
@@ -82,6 +82,33 @@ def test_a_list_and_a_mapping_cross_without_a_copy(peer):
     assert len(message) < 5000 and pickle.loads(message) == records
 
 
+def test_a_default_crosses_with_its_mapping(peer):
+    for original in with_defaults():
+        assert peer.call(operator.getitem, freeze(original), "A") == original["A"]
+
+
+def _halve(array):
+    return torch.from_numpy(array).div_(2).unique().tolist(), np.unique(array).tolist()
+
+
+def _values_of(*arrays):
+    return [np.unique(np.asarray(array)).tolist() for array in arrays]
+
+
+@pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
+@pytest.mark.parametrize("length", [3, 100_000])
+def test_a_write_stays_in_the_process_that_made_it(peer, length):
+    array = freeze(np.full(length, 8.0))
+    assert peer.call(_halve, array) == ([4], [4]) and _values_of(array) == [[8]]
+    tensor = torch.from_numpy(array[1:]).div_(4)
+    assert _values_of(array, tensor) == [[2, 8], [2]]
+    ours, theirs = multiprocessing.Pipe()
+    child = multiprocessing.get_context("fork").Process(target=lambda: theirs.send(_values_of(array, tensor)))
+    child.start()
+    assert ours.poll(TIMEOUT) and ours.recv() == peer.call(_values_of, array, tensor) == [[8], [2]]
+    child.join(TIMEOUT)
+
+
 def _make():
     return freeze(["a", "b"]), freeze({"a": 1}), freeze(np.arange(3))
 
@@ -111,15 +138,19 @@ def test_a_loader_reads_it_under_every_start_method(method):
     assert batches[1]["name"][-1] == "19"
 
 
+def _open(parcel):
+    return parcel.open().load()
+
+
 def test_the_ranks_of_a_host_get_one_copy(peer):
     records = torchshare.per_host(lambda: freeze([bytes(1 << 20), "last"]))
-    parcel = pack(ByValue(records))  # as per_host sends it to each other rank
-    assert len(parcel.message) < 2000 and peer.call(Parcel.open, parcel)[1] == "last"
+    with snapshot.packed(snapshot.take(records)) as parcel:  # as per_host sends it to each other rank
+        assert len(pickle.dumps(parcel)) < 2000 and peer.call(_open, parcel)[1] == "last"
 
 
 def test_another_host_gets_a_copy_that_it_can_send_on(peer):
     array = freeze(np.arange(100_000))
-    message = encode_for(Route(remote=True), (freeze({"a": [1]}), array[5:8]))
+    message = sending.encode((freeze({"a": [1]}), array[5:8]), Route(remote=True)).data
     mapping, view = pickle.loads(message)
     assert len(message) < 2000 and view.tolist() == [5, 6, 7]
     assert peer.echo(mapping) == mapping == {"a": [1]}
@@ -127,12 +158,12 @@ def test_another_host_gets_a_copy_that_it_can_send_on(peer):
 
 @pytest.mark.slow
 def test_the_index_does_not_depend_on_the_hash_seed(monkeypatch):
-    keys = [group[0] for group in EQUAL_KEYS]
-    frozen = freeze({key: place for place, key in enumerate(keys)})
+    keys = [key for group in EQUAL_KEYS for key in group]
+    frozen = [freeze({key: "found"}) for key in keys]
     monkeypatch.setenv("PYTHONHASHSEED", "12345")
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         assert pool.apply_async(hash, ("a",)).get(TIMEOUT) != hash("a")
-        assert pool.map_async(frozen.get, keys).get(TIMEOUT) == list(range(len(keys)))
+        assert all(pool.starmap_async(operator.contains, zip(frozen, keys, strict=True)).get(TIMEOUT))
 
 
 @pytest.mark.slow
@@ -142,10 +173,16 @@ def test_torchs_transport_carries_it_also_after_a_change_of_strategy():
         import numpy, torch, torchshare
         from tests.support import Peer
 
+        def clear(array):
+            torch.from_numpy(array).zero_()
+
         array, items = torchshare.freeze(numpy.arange(100_000)), torchshare.freeze(["a"] * 9)
         with Peer() as peer:
             assert peer.echo(array).ctypes.data == array.ctypes.data and peer.echo(items) == items
             torch.multiprocessing.set_sharing_strategy("file_system")
+            for frozen in array, torchshare.freeze(numpy.arange(100_000)):
+                peer.call(clear, frozen)
+                assert peer.call(numpy.max, frozen) == frozen.max() == 99_999
             assert peer.call(len, items) == 9 and peer.call(numpy.max, array) == 99_999
         assert array.sum() == 4_999_950_000 and items[8] == "a"
         """,

@@ -5,8 +5,11 @@ import signal
 import subprocess
 import sys
 
+import joblib
 import psutil
 import pytest
+
+from torchshare import TorchShareError
 
 from ..support import ROOT, eventually, run_command, run_script
 
@@ -96,3 +99,9 @@ def test_torchshare_does_not_import_joblib_and_is_known_to_it_later():
         with joblib.parallel_config("torchshare", n_jobs=3):
             assert joblib.effective_n_jobs(None) == 3
     """)
+
+
+def test_a_joblib_that_is_too_old_is_refused_by_name(monkeypatch):
+    monkeypatch.setattr(joblib, "__version__", "1.2.0")
+    with pytest.raises(TorchShareError, match=r"needs joblib 1\.3 or later, and this is joblib 1\.2\.0"):
+        joblib.Parallel(n_jobs=2, backend="torchshare")

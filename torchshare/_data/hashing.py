@@ -2,11 +2,12 @@
 
 Python's own hash of a number has both properties. Its hash of a string depends on PYTHONHASHSEED, and its
 hash of None or of a class depends on an address. Such keys get a different hash here, and so do tuples that
-contain them.
+contain them. The hash of a date or a duration may come from a string's, so these are hashed by their fields.
 """
 
 import dataclasses
 import datetime
+import decimal
 import enum
 import fractions
 import numbers
@@ -18,7 +19,13 @@ from typing import Any
 
 import numpy
 
-_NUMBERS = (numbers.Number, numpy.bool_, datetime.timedelta)
+# The functions that are known to hash a number by its value alone.
+_NUMBER_HASHES = {
+    cls.__hash__
+    for cls in (int, float, complex, decimal.Decimal, fractions.Fraction, *numpy.sctypeDict.values())
+    if issubclass(cls, numbers.Number | numpy.bool_) and cls is not numpy.timedelta64
+}
+_MICROSECOND = datetime.timedelta(microseconds=1)
 _MAY_BE_NAN = (numbers.Number, numpy.datetime64, datetime.datetime)  # pandas.NaT is a datetime.
 _NONE = 0x4E6F6E65
 
@@ -45,7 +52,7 @@ def stable_hash(key: Any) -> int:
         return hash(frozenset(map(stable_hash, key)))
     if isinstance(key, _MAY_BE_NAN) and key != key:
         raise NeverEqual
-    if isinstance(key, _NUMBERS) and _hashes_by_value(cls):
+    if cls.__hash__ in _NUMBER_HASHES:
         return hash(key)
     return _NONE if key is None else stable_hash(_stand_in(key))
 
@@ -55,23 +62,23 @@ def _compares_natively(cls: type) -> bool:
     return not isinstance(cls.__eq__, types.FunctionType)
 
 
-def _hashes_by_value(cls: type) -> bool:
-    """False for a number class with its own `__hash__`, which may depend on a string's or a class's hash."""
-    return not isinstance(cls.__hash__, types.FunctionType) or cls.__hash__ is fractions.Fraction.__hash__
-
-
 def _stand_in(key: Any) -> object:
     """Returns a simpler key to hash in place of `key`. Equal keys have equal stand-ins."""
     if isinstance(key, numpy.datetime64):
         return key.astype("datetime64[us]").item()
+    if isinstance(key, numpy.timedelta64):
+        return key.astype("timedelta64[us]").astype(numpy.int64)
+    if isinstance(key, datetime.timedelta):
+        return _microseconds(key.days, key.seconds, key.microseconds)
     if isinstance(key, datetime.datetime):
-        if key.utcoffset() is not None:
-            # Python hashes an aware datetime by its distance from a fixed time, which is the same in every
-            # process.
-            return hash(key)
-        return key.toordinal(), key.hour, key.minute, key.second, key.microsecond
+        seconds = (key.hour * 60 + key.minute) * 60 + key.second
+        # In one time zone, Python ignores which of two repeated hours is meant.
+        offset = (key.replace(fold=0) if key.fold else key).utcoffset() or datetime.timedelta()
+        return _microseconds(key.toordinal(), seconds, key.microsecond) - offset // _MICROSECOND
     if isinstance(key, datetime.date):
-        return key.toordinal(), 0, 0, 0, 0
+        return _microseconds(key.toordinal(), 0, 0)
+    if isinstance(key, numbers.Rational) and not isinstance(type(key).__hash__, types.FunctionType):
+        return fractions.Fraction(int(key.numerator), int(key.denominator))  # such as gmpy2's numbers
     if isinstance(key, pathlib.PurePath):
         return str(key).lower()  # Windows paths ignore case
     if isinstance(key, uuid.UUID):
@@ -83,6 +90,10 @@ def _stand_in(key: Any) -> object:
     if dataclasses.is_dataclass(key) and _has_generated_equality(type(key)):
         return tuple(getattr(key, field.name) for field in _compared_fields(type(key)))
     raise NoStableHash(type(key))
+
+
+def _microseconds(days: int, seconds: int, microseconds: int) -> int:
+    return (days * 86_400 + seconds) * 1_000_000 + microseconds
 
 
 def _has_generated_equality(cls: type) -> bool:

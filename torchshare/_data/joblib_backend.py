@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import mmap
 import multiprocessing
 import os
 import pickle
@@ -24,7 +25,6 @@ from multiprocessing import reduction
 from typing import Any, NamedTuple
 
 import numpy
-from joblib import _memmapping_reducer
 from joblib._parallel_backends import (
     AutoBatchingMixin,
     FallbackToBackend,
@@ -35,14 +35,13 @@ from joblib._parallel_backends import (
 from joblib.externals.loky import process_executor
 
 from .. import _config
-from .._channels import routes
+from .._channels import routes, sending
 from .._heap import family
 from .._pickling.message import Route
 from .._reducers import Reduced
 from .._reducers.callables.by_value import ByValue
 from .._reducers.table import table_for
-from .._system import forks
-from .encoding import encode_for
+from .._system import forks, interrupts
 
 # Loky pickles a task's exception itself. The script's exception classes come back as the same classes only
 # if one copy of cloudpickle handles both directions, and joblib before 1.6 has its own copy.
@@ -68,17 +67,41 @@ class _Pickler(cloudpickle.Pickler):
         super().__init__(file, protocol)
 
     def reducer_override(self, obj: Any) -> Any:
-        if isinstance(obj, numpy.ndarray):
-            # Programs collect results in a numpy.memmap, so the worker must map the same file, as it does
-            # with joblib's own backend.
-            mapped = _memmapping_reducer._get_backing_memmap(obj)
-            if isinstance(mapped, numpy.memmap) and mapped.filename is not None:
-                return _memmapping_reducer._reduce_memmap_backed(obj, mapped)
-        return super().reducer_override(obj)
+        return _reduce_if_mapped(obj) or super().reducer_override(obj)
+
+
+def _reduce_if_mapped(array: Any) -> Reduced | None:
+    """Programs collect results in a numpy.memmap, so the worker maps the same file, as on joblib's backend.
+
+    A subclass such as a masked array is more than its bytes, and goes by its own pickling.
+    """
+    if type(array) not in (numpy.ndarray, numpy.memmap) or not array.size:
+        return None
+    whole = array
+    while whole is not None and not isinstance(getattr(whole, "base", None), mmap.mmap):
+        whole = getattr(whole, "base", None)
+    # With the mode "c", what this process has written is not in the file.
+    if not isinstance(whole, numpy.memmap) or whole.mode == "c" or not os.path.exists(whole.filename or ""):
+        return None
+    mode = "r" if whole.mode == "r" else "r+"
+    file = whole.filename, mode, whole.offset, whole.nbytes
+    offset = array.__array_interface__["data"][0] - whole.__array_interface__["data"][0]
+    return make_mapped, (file, type(array), array.shape, array.dtype, offset, array.strides)
+
+
+def make_mapped(file: tuple[Any, ...], cls: Any, shape: Any, dtype: Any, offset: int, strides: Any) -> Any:
+    filename, mode, start, length = file
+    whole = numpy.memmap(filename, numpy.uint8, mode, start, length)
+    array = numpy.ndarray.__new__(cls, shape, dtype, whole, offset, strides)
+    array.__array_finalize__(whole)  # A memmap takes over the file's name, and can then be flushed.
+    return array
 
 
 def _encode(route: Route, obj: object) -> bytes:
-    return encode_for(route, ByValue(obj, _Pickler))
+    """If the bytes are never loaded, their tensors are freed with the route's channel."""
+    message = sending.encode(ByValue(obj, _Pickler), route)
+    message.commit()
+    return message.data
 
 
 def _run(route: Route, task: bytes) -> bytes:
@@ -174,6 +197,7 @@ class _Pool:
         try:
             return self._executor.submit(_run, self._route, _encode(self._route, task))
         except Exception as error:
+            interrupts.reraise(error)
             # Joblib also submits from loky's thread, where a raised error would be lost. So the future
             # carries it.
             future = Future[bytes]()

@@ -6,8 +6,10 @@ sequences. A look-up bisects the hashes, and decodes only the keys whose hash is
 
 from __future__ import annotations
 
+import copy
 from array import array
 from bisect import bisect_left
+from collections import ChainMap, UserDict, defaultdict
 from collections.abc import ItemsView, Iterator, Mapping, ValuesView
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -15,8 +17,9 @@ from typing import Any
 import numpy
 
 from .._reducers import Reduced
+from .._reducers.callables.by_value import ByValue
 from .._reducers.frozen import Memory
-from . import progress
+from .._system import progress
 from .hashing import NeverEqual, NoStableHash, stable_hash
 from .sequence import FrozenSequence, Writer
 
@@ -26,9 +29,10 @@ _ENTRY_BYTES = 8
 class FrozenMapping(Mapping[Any, Any]):
     """A read-only dict in shared memory, from `freeze`. Each access decodes a private copy of the value."""
 
-    def __init__(self, keys: FrozenSequence, values: FrozenSequence, index: Memory) -> None:
+    def __init__(self, keys: FrozenSequence, values: FrozenSequence, index: Memory, blank: Any) -> None:
         self._keys, self._values, self._index = keys, values, index
-        rows = numpy.asarray(index).data[: 2 * len(keys) * _ENTRY_BYTES].cast("q")
+        self._blank = blank  # If the original has a default for missing keys, an emptied copy of it.
+        rows = index.shared().data[: 2 * len(keys) * _ENTRY_BYTES].cast("q")
         self._hashes, self._positions = rows[: len(keys)], rows[len(keys) :]
 
     def _find(self, key: object) -> int | None:
@@ -55,9 +59,20 @@ class FrozenMapping(Mapping[Any, Any]):
 
     def __getitem__(self, key: Any) -> Any:
         position = self._find(key)
-        if position is None:
+        return self._default_for(key) if position is None else self._values[position]
+
+    def _default_for(self, key: Any) -> Any:
+        """What the original gives for a missing key. It is not stored."""
+        if self._blank is None:
             raise KeyError(key)
-        return self._values[position]
+        missing = type(self._blank).__missing__
+        if missing is defaultdict.__missing__:
+            return copy.copy(self._blank)[key]
+        return missing(_Original(self), key)
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        position = self._find(key)
+        return default if position is None else self._values[position]
 
     def __contains__(self, key: object) -> bool:
         return self._find(key) is not None
@@ -87,8 +102,25 @@ class FrozenMapping(Mapping[Any, Any]):
         return self
 
     def __reduce__(self) -> Reduced:
-        """Ordinary pickling, as for a file, gives a plain dict, which loads without torchshare."""
-        return dict, (), None, None, iter(self.items())
+        """Ordinary pickling, as for a file, gives a dict, which loads without torchshare."""
+        make = (dict, ()) if self._blank is None else (copy.copy, (self._blank,))
+        return *make, None, None, iter(self.items())
+
+
+class _Original(ChainMap[Any, Any]):
+    """The `self` for the original's `__missing__`. It has the attributes and items, and drops writes."""
+
+    def __init__(self, frozen: FrozenMapping) -> None:
+        super().__init__({}, frozen)  # type: ignore[arg-type]
+        self._blank = frozen._blank
+        if isinstance(self._blank, UserDict):
+            self.data = self
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._blank, name)
+
+    def __len__(self) -> int:
+        return sum(map(len, self.maps))
 
 
 # These two views read the sequences in order. The standard views would look up each key.
@@ -105,26 +137,39 @@ class _Items(ItemsView[Any, Any]):
     def __iter__(self) -> Iterator[tuple[Any, Any]]:
         return zip(self._mapping._keys, self._mapping._values, strict=True)
 
+    def __contains__(self, item: Any) -> bool:
+        return item[0] in self._mapping and super().__contains__(item)
+
 
 def _reduce(frozen: FrozenMapping) -> Reduced:
-    return FrozenMapping, (frozen._keys, frozen._values, frozen._index)
+    blank = None if frozen._blank is None else ByValue(frozen._blank)  # Its factory may be a lambda.
+    return FrozenMapping, (frozen._keys, frozen._values, frozen._index, blank)
 
 
 ForkingPickler.register(FrozenMapping, _reduce)
 
 
 def freeze_mapping(data: Mapping[Any, Any]) -> FrozenMapping:
-    hashes = array("q")
+    hashes, blank = array("q"), _blank_of(data)
     with (
         Writer("the key {!r}") as keys,
         Writer("the value of the key {!r}") as values,
-        progress.shown(data.items(), len(data)) as source,
+        progress.shown(data.items(), len(data), "freeze") as source,
     ):
         for key, value in source:
             hashes.append(_hash_to_store(key))
             keys.append(key, key)
             values.append(value, key)
-        return FrozenMapping(keys.finish(), values.finish(), _index_of(numpy.asarray(hashes)))
+        return FrozenMapping(keys.finish(), values.finish(), _index_of(numpy.asarray(hashes)), blank)
+
+
+def _blank_of(data: Mapping[Any, Any]) -> Any:
+    """Returns an emptied copy of `data` if it has a default for missing keys, and else None."""
+    if not (isinstance(data, dict | UserDict) and hasattr(type(data), "__missing__")):
+        return None
+    blank = copy.copy(data)
+    blank.clear()
+    return blank
 
 
 def _hash_to_store(key: object) -> int:
@@ -145,6 +190,6 @@ def _hash_to_store(key: object) -> int:
 def _index_of(hashes: numpy.ndarray) -> Memory:
     order = numpy.argsort(hashes)
     index = Memory.allocate(2 * len(hashes) * _ENTRY_BYTES)
-    rows = numpy.ndarray((2, len(hashes)), numpy.int64, index.writable())
+    rows = numpy.ndarray((2, len(hashes)), numpy.int64, index.shared())
     rows[0], rows[1] = hashes[order], order
     return index

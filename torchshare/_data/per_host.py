@@ -1,5 +1,6 @@
 """`per_host()`: one copy of a value for each host, within a torch.distributed job or by name."""
 
+import contextlib
 import os
 import socket
 import traceback
@@ -9,11 +10,10 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from .._reducers.callables.by_value import ByValue
-from .._system import allocator
+from .._system import allocator, interrupts
 from ..errors import TorchShareError, WorkerError
+from . import snapshot
 from .named import share_by_name
-from .parcels import Parcel, pack
 
 _T = TypeVar("_T")
 
@@ -38,26 +38,26 @@ def per_host(build: Callable[[], _T], *, name: str | None = None) -> _T:
         raise TypeError(f"per_host() takes a function that builds the data, not {type(build).__name__}.")
     if name is not None:
         return share_by_name(build, name)
-    sent: list[Parcel] = []
-    try:
-        return _share_in_group(build, sent)
-    except BaseException:
-        for parcel in sent:  # A receiver may have died before it opened its parcel.
-            parcel.discard()
-        raise
+    with contextlib.ExitStack() as parcels:
+        return _share_in_group(build, parcels)
 
 
-def _share_in_group(build: Callable[[], _T], sent: list[Parcel]) -> _T:
+def _share_in_group(build: Callable[[], _T], parcels: contextlib.ExitStack) -> _T:
     rank, neighbours = _neighbourhood()
     result: Any = None
     cause = failure = None
     try:
         first = neighbours[0]
-        result = _build_and_send(build, neighbours[1:], sent) if rank == first else _receive(first)
+        result = _build_and_send(build, neighbours[1:], parcels) if rank == first else _receive(first)
     except (Exception, SystemExit) as error:
         cause, failure = error, f"rank {rank} raised {error!r} in per_host()\n\n{traceback.format_exc()}"
     # Gathering the failures also keeps each sender alive until the other ranks of its host hold the memory.
-    if failures := [text for text in _gather(failure) if text]:
+    try:
+        failures = [text for text in _gather(failure) if text]
+    finally:
+        if cause is not None:
+            interrupts.reraise(cause)
+    if failures:
         raise WorkerError(failure or failures[0]) from cause
     return result
 
@@ -81,24 +81,20 @@ def _host() -> object:
     """Returns a value that is equal for ranks that can share memory. Under torchrun, that is the node."""
     if (node := _torchrun_node()) is not None:
         return node
-    try:
+    with interrupts.suppress(OSError):
         boot = Path("/proc/sys/kernel/random/boot_id").read_text()
         return boot, os.readlink("/proc/self/ns/pid"), os.readlink("/proc/self/ns/net"), os.geteuid()
-    except OSError:
-        return socket.gethostname()
+    return socket.gethostname()
 
 
-def _build_and_send(build: Callable[[], _T], receivers: list[int], sent: list[Parcel]) -> _T:
+def _build_and_send(build: Callable[[], _T], receivers: list[int], parcels: contextlib.ExitStack) -> _T:
     waiting = list(receivers)
     try:
         result = build()
-        if not receivers:
-            # No other rank is on this host. Send the result to ourselves, since sending is what moves its
-            # tensors to shared memory.
-            pack(ByValue(result)).open()
+        taken = snapshot.take(result)  # Even with no receiver, this moves its tensors to shared memory.
         while waiting:
-            sent.append(pack(ByValue(result)))
-            dist.send_object_list([sent[-1]], waiting.pop())
+            parcel = parcels.enter_context(snapshot.packed(taken))
+            dist.send_object_list([parcel], waiting.pop())
         allocator.return_freed_memory()
         return result
     finally:
@@ -107,9 +103,9 @@ def _build_and_send(build: Callable[[], _T], receivers: list[int], sent: list[Pa
 
 
 def _receive(sender: int) -> Any:
-    parcels: list[Parcel | None] = [None]
+    parcels: list[snapshot.Parcel | None] = [None]
     dist.recv_object_list(parcels, sender)
-    return parcels[0] and parcels[0].open()
+    return parcels[0] and parcels[0].open().load()
 
 
 def _in_group() -> bool:

@@ -20,9 +20,11 @@ import numpy
 from .._diagnose import add_path
 from .._pickling.message import Message
 from .._reducers import Reduced
+from .._reducers.callables.by_value import ByValue
 from .._reducers.frozen import Memory
+from .._system import interrupts, progress
 from ..errors import TorchShareError
-from . import items, progress
+from . import items
 
 _OFFSET_BYTES = 8
 _SMALLEST_CHUNK = 256 << 10
@@ -88,12 +90,14 @@ class FrozenSequence(Sequence[Any]):
 
 
 def _views_of(chunk: Chunk, first: int) -> tuple[int, memoryview, memoryview]:
-    whole, split = numpy.asarray(chunk.memory).data, (chunk.length + 1) * _OFFSET_BYTES
+    whole, split = chunk.memory.shared().data, (chunk.length + 1) * _OFFSET_BYTES
     return first, whole[:split].cast("Q"), whole[split:]
 
 
 def _reduce(frozen: FrozenSequence) -> Reduced:
-    return FrozenSequence, (frozen._chunks, frozen._definitions, frozen._positions)
+    # The definitions may have come from another script than the one that the receiver has run.
+    definitions: Any = ByValue(frozen._definitions) if frozen._definitions else {}
+    return FrozenSequence, (frozen._chunks, definitions, frozen._positions)
 
 
 ForkingPickler.register(FrozenSequence, _reduce)
@@ -124,6 +128,7 @@ class Writer:
         except MemoryError:
             raise
         except Exception as error:
+            interrupts.reraise(error)
             add_path(error, item, Message(), f"data[{place!r}]")
             what = self._label.format(place)
             raise TorchShareError(
@@ -141,7 +146,7 @@ class Writer:
             return
         split = (length + 1) * _OFFSET_BYTES
         memory = Memory.allocate(split + size)
-        target = memory.writable()
+        target = memory.shared()
         target[:split] = numpy.frombuffer(self._offsets, numpy.uint8)
         self._pickles.seek(0)
         self._pickles.readinto(target[split:].data)
@@ -158,7 +163,7 @@ class Writer:
 
 
 def freeze_items(data: Iterable[Any]) -> FrozenSequence:
-    with Writer("item {!r}") as writer, progress.shown(data, operator.length_hint(data)) as source:
+    with Writer("item {!r}") as writer, progress.shown(data, operator.length_hint(data), "freeze") as source:
         for index, item in enumerate(source):
             writer.append(item, index)
         return writer.finish()

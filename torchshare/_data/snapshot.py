@@ -1,37 +1,48 @@
-"""A value as it was built, which any process can load, and can pass on without running the user's code."""
+"""A value as it was built, which any process can load, and can pass on without running the user's code.
 
+A snapshot goes to another program as a parcel. That program has neither our pipes nor our authentication key.
+The tickets of a parcel stay the sender's own until the parcel has been opened. So nothing stays pinned,
+whichever of the two is killed, and whenever.
+"""
+
+import contextlib
 import contextvars
+import multiprocessing
 import pickle
 import socket
+from collections.abc import Iterator
 from multiprocessing.connection import Connection
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
-import numpy
 from torch import UntypedStorage
 
+from .._channels import sending
 from .._heap import storages
+from .._pickling.message import Message, Route
 from .._reducers import Reduced
 from .._reducers.callables.by_value import ByValue
 from .._reducers.frozen import Memory
-from ..errors import TorchShareError
-from .encoding import encode_and_hold
+from .._system import forks, interrupts
 
-_loading: contextvars.ContextVar[list[UntypedStorage]] = contextvars.ContextVar("storages")
+ENDS = (Connection, socket.socket)
+
+_loading: contextvars.ContextVar[list[Any]] = contextvars.ContextVar("parts")
+_authkey_lock = forks.lock()
 
 
 class Snapshot(NamedTuple):
-    """A pickled value and its storages. Both are in shared memory, so they take no private memory."""
+    """A pickled value and its parts. Both are in shared memory, so they take no private memory."""
 
     message: Memory
-    # Every storage that the message refers to. The message can be loaded many times. A ticket allows that in
-    # any process that holds its block, so blocks are named by tickets, and are listed here to be held.
-    # Torch's handles load only once, so the message refers to any other storage by its index in this list.
-    storages: list[UntypedStorage]
+    # Every storage and connection that the message refers to. The message can be loaded many times, but a
+    # handle loads only once, so the message refers to each by its index in this list. The other blocks that
+    # it names, such as a queue's, follow. Their tickets can be loaded in any process that holds them.
+    parts: list[Any]
 
     def load(self) -> Any:
-        token = _loading.set(self.storages)
+        token = _loading.set(self.parts)
         try:
-            return pickle.loads(numpy.asarray(self.message).data)
+            return pickle.loads(self.message.shared().data)
         finally:
             _loading.reset(token)
 
@@ -40,31 +51,77 @@ def take(value: object) -> Snapshot:
     """Take a snapshot of `value`, which moves its tensors to shared memory."""
     from .._reducers.callables.code import ValuePickler
 
-    listed: list[UntypedStorage] = []
+    parts: list[Any] = []
 
-    def reduce_storage(storage: UntypedStorage) -> Reduced:
-        listed.append(storage.share_memory_() if storage.device.type == "cpu" else storage)
-        return make_storage, (len(listed) - 1,)
+    def reduce_part(part: Any) -> Reduced:
+        is_on_cpu = type(part) is UntypedStorage and part.device.type == "cpu"
+        parts.append(part.share_memory_() if is_on_cpu else part)
+        return make_part, (len(parts) - 1,)
 
     def make_pickler(file: Any, protocol: int) -> ValuePickler:
         pickler = ValuePickler(file, protocol, {})
-        pickler.dispatch_table.update(
-            {UntypedStorage: reduce_storage, Connection: _refuse, socket.socket: _refuse}
-        )
+        pickler.dispatch_table.update(dict.fromkeys((UntypedStorage, *ENDS), reduce_part))
         return pickler
 
-    data, blocks = encode_and_hold(ByValue(value, make_pickler))
-    message = Memory.allocate(len(data))
-    message.writable()[:] = numpy.frombuffer(data, numpy.uint8)
-    return Snapshot(message, [*listed, *map(storages.storage_of, blocks)])
+    encoded = sending.encode(ByValue(value, make_pickler), Route())
+    try:
+        parts += map(storages.storage_of, encoded.pins.holds() if encoded.pins else ())
+    finally:
+        encoded.cancel()
+    message = Memory.allocate(len(encoded.data))
+    message.shared()[:] = memoryview(encoded.data)
+    return Snapshot(message, parts)
 
 
-def make_storage(place: int) -> UntypedStorage:
+def make_part(place: int) -> Any:
     return _loading.get()[place]
 
 
-def _refuse(end: object) -> NoReturn:
-    raise TorchShareError(
-        f"A {type(end).__name__} can be handed to one process only, so it cannot be shared by name. "
-        "Wrap it in torchshare.Local(factory), which builds one in each process."
-    )
+class Parcel(NamedTuple):
+    """A snapshot for one receiver."""
+
+    pieces: list[bytes]  # The message and each part are pickled separately, so that each can be taken back.
+    authkey: bytes
+
+    def open(self) -> Snapshot:
+        message, *parts = map(self.load, self.pieces)
+        return Snapshot(message, parts)
+
+    def load(self, piece: bytes) -> Any:
+        if not _has_descriptor(piece):
+            return pickle.loads(piece)
+        process = multiprocessing.current_process()
+        with _authkey_lock:
+            own, process.authkey = process.authkey, self.authkey
+            try:
+                return pickle.loads(piece)
+            finally:
+                process.authkey = own
+
+
+def _has_descriptor(piece: bytes) -> bool:
+    """Whether the sender keeps a descriptor for this piece, until a process that knows its key fetches it."""
+    return b"multiprocessing.resource_sharer" in piece
+
+
+@contextlib.contextmanager
+def packed(snapshot: Snapshot) -> Iterator[Parcel]:
+    """Yields a parcel. Leave the block once it has been opened, or with an exception if that is not known."""
+    messages: list[Message] = []
+    parcel = Parcel([], b"")
+    try:
+        with _authkey_lock:
+            parcel = Parcel([], bytes(multiprocessing.current_process().authkey))
+            for part in snapshot.message, *snapshot.parts:
+                messages.append(sending.encode(part, Route()))
+                parcel.pieces.append(messages[-1].data)
+        yield parcel
+    except BaseException:
+        for message in messages:
+            message.cancel()
+        for piece in filter(_has_descriptor, parcel.pieces):
+            with interrupts.suppress(OSError, EOFError):  # The receiver has fetched it.
+                parcel.load(piece)
+        raise
+    for message in messages:
+        message.commit()

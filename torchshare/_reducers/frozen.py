@@ -1,7 +1,13 @@
-"""Frozen memory, and the NumPy arrays that view it. Both cross as their storage does, without a copy."""
+"""Frozen memory, and the NumPy arrays and Arrow buffers that view it. All cross without a copy.
 
+A read-only flag does not stop `torch.from_numpy`, so each process maps the memory copy-on-write. A write then
+stays in the process that made it. Any other process, a forked child too, sees the bytes as they were frozen.
+"""
+
+import functools
+import sys
+import weakref
 from multiprocessing.reduction import ForkingPickler
-from types import SimpleNamespace
 from typing import Any
 
 import numpy
@@ -10,42 +16,69 @@ from torch import UntypedStorage
 from torch.multiprocessing import get_sharing_strategy
 
 from .._heap import api, storages
+from .._heap.private_pages import PrivatePages
 from .._pickling import message as _message
+from .._system import forks
 from . import Reduced
 
 # An array of these classes is nothing but its data, so a view describes it in full.
 ARRAY_CLASSES = (numpy.ndarray, numpy.recarray, numpy.matrix)
 _WRITABLE = 0x400  # NumPy's NPY_ARRAY_WRITEABLE
 
+# By the address of its storage. A storage that arrives again gets the same Memory, and so the same mapping.
+_memories: weakref.WeakValueDictionary[int, "Memory"] = weakref.WeakValueDictionary()
+# The part of a mapping behind each Arrow buffer, by its address and length.
+_arrow_spans: weakref.WeakValueDictionary[tuple[int, int], "_Span"] = weakref.WeakValueDictionary()
+_mapping_lock = forks.lock()
+
 
 class Memory:
-    """Shared bytes that are written once. `numpy.asarray` views them as read-only, and keeps them alive."""
+    """Shared bytes that are written once."""
 
     def __init__(self, storage: UntypedStorage, strategy: str) -> None:
         self.storage = storage
         self.strategy = strategy  # by which torch has shared the storage, if it is not in the heap
-        self.address = storage.data_ptr()
-        self.__array_interface__ = {
-            "version": 3,
-            "typestr": "|u1",
-            "shape": (storage.nbytes(),),
-            "data": (self.address, True),
-        }
+        self._pages: PrivatePages | None = None  # the copy-on-write mapping, once an array views it
+        _memories[storage.data_ptr()] = self
 
     @classmethod
     def allocate(cls, length: int) -> "Memory":
         return cls(api.empty(max(length, 1), dtype=torch.uint8).untyped_storage(), get_sharing_strategy())
 
-    def writable(self) -> numpy.ndarray:
-        """The bytes, for filling them before anything else views them."""
-        interface = self.__array_interface__ | {"data": (self.address, False)}
-        return numpy.asarray(SimpleNamespace(__array_interface__=interface, owner=self))
+    def shared(self) -> numpy.ndarray:
+        """The shared bytes themselves, to fill or to decode. The user must never get a view of them."""
+        return numpy.asarray(_Span(self, self.storage.data_ptr(), self.storage.nbytes(), writable=True))
+
+    @property
+    def address(self) -> int:
+        """The address of the copy-on-write mapping. The bytes must be complete by now."""
+        with _mapping_lock:
+            self._pages = self._pages or PrivatePages(self.storage)
+        return self._pages.address
+
+
+class _Span:
+    """A part of a Memory, which `numpy.asarray` views and keeps alive.
+
+    SciPy copies an array whose `base` has many more items than itself. So each frozen array has a base of its
+    own, which covers just that array in items of the same size.
+    """
+
+    def __init__(self, memory: Memory, address: int, count: int, itemsize: int = 1, writable: bool = False):
+        self.memory, self.address = memory, address
+        kind = "|u1" if itemsize == 1 else f"|V{itemsize}"
+        self.__array_interface__ = {
+            "version": 3,
+            "typestr": kind,
+            "shape": (count,),
+            "data": (address, not writable),
+        }
 
 
 def reduce_memory(memory: Memory) -> Reduced:
     storage, strategy = memory.storage, get_sharing_strategy()
     if strategy != memory.strategy and storages.block_of(storage) is None:
-        # Torch would move the storage for the new strategy, and the arrays that view it would dangle.
+        # Torch would move the storage for the new strategy, and what views it would dangle.
         storage = storage.clone()
     return make_memory, (storage, strategy)
 
@@ -55,7 +88,7 @@ def make_memory(storage: UntypedStorage, strategy: str) -> Memory:
         # This is a private copy from another host. Sending it on would move it, so it moves before any array
         # views it.
         return Memory(storage.share_memory_(), get_sharing_strategy())
-    return Memory(storage, strategy)
+    return _memories.get(storage.data_ptr()) or Memory(storage, strategy)
 
 
 # This is ForkingPickler.register, except that `import torchshare` does not fail if that table is gone.
@@ -72,9 +105,9 @@ def memory_of(array: numpy.ndarray) -> Memory | None:
     owner: Any = array.base
     if owner is None or is_writable(array):
         return None
-    while owner is not None and type(owner) is not Memory:
+    while owner is not None and type(owner) is not _Span:
         owner = owner.obj if type(owner) is memoryview else getattr(owner, "base", None)
-    return owner
+    return None if owner is None else owner.memory
 
 
 def reduce_if_frozen(array: numpy.ndarray) -> Reduced | None:
@@ -94,4 +127,54 @@ def make_view(
     offset: int,
     strides: tuple[int, ...],
 ) -> numpy.ndarray:
-    return numpy.ndarray(shape, dtype, numpy.asarray(memory), offset, strides).view(cls)
+    reach = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)] if all(shape) else []
+    before, itemsize = -sum(step for step in reach if step < 0), max(dtype.itemsize, 1)
+    count = -(-sum(map(abs, reach)) // itemsize) + all(shape)
+    base = numpy.asarray(_Span(memory, memory.address + offset - before, count, itemsize))
+    view = numpy.ndarray(shape, dtype, base, before, strides)
+    return view if cls is numpy.ndarray else view.view(cls)
+
+
+def make_arrow_buffer(memory: Memory, offset: int, length: int) -> Any:
+    import pyarrow
+
+    _register_arrow(pyarrow.Buffer, sys.modules.get("pandas.core.arrays.arrow"))
+    span = _Span(memory, memory.address + offset, length)
+    return pyarrow.py_buffer(numpy.asarray(_arrow_spans.setdefault((span.address, length), span)))
+
+
+@functools.cache
+def _register_arrow(buffer_class: type, pandas_module: Any) -> None:
+    """These classes get their reducers only now, since most programs never import them."""
+    ForkingPickler.register(buffer_class, reduce_arrow_buffer)
+    classes = [pandas_module.ArrowExtensionArray] if pandas_module else []
+    for cls in classes:
+        ForkingPickler.register(cls, reduce_arrow_column)
+        classes += cls.__subclasses__()
+
+
+def span_of(buffer: Any) -> _Span | None:
+    """The frozen memory that an Arrow buffer views, if there is one."""
+    return _arrow_spans.get((buffer.address, buffer.size))
+
+
+def reduce_arrow_buffer(buffer: Any) -> Any:
+    message = _message.current()
+    if (span := span_of(buffer)) is None or message.route.remote:
+        return buffer.__reduce_ex__(getattr(message.table, "protocol", 4))
+    return make_arrow_buffer, (span.memory, span.address - span.memory.address, buffer.size)
+
+
+def reduce_arrow_column(column: Any) -> Any:
+    """Pandas' own pickling joins the column's chunks, which copies them even if there is just one."""
+    message = _message.current()
+    buffers = (buffer for chunk in column.__arrow_array__().chunks for buffer in chunk.buffers())
+    if message.route.remote or not any(buffer is not None and span_of(buffer) for buffer in buffers):
+        return column.__reduce_ex__(getattr(message.table, "protocol", 4))
+    return make_arrow_column, (type(column), {**vars(column), "_cache": {}})
+
+
+def make_arrow_column(cls: type[Any], attributes: dict[str, Any]) -> Any:
+    column = object.__new__(cls)
+    vars(column).update(attributes)
+    return column

@@ -201,7 +201,7 @@ def _torch_zero(tensor: Tensor) -> Tensor:
     if tensor.is_sparse:
         return tensor.sparse_resize_and_clear_(tensor.shape, tensor.sparse_dim(), tensor.dense_dim())
     # No other operator clears a compressed tensor, but torch has the same function for the meta device.
-    meta = torch._C.DispatchKeySet(torch._C.DispatchKey.SparseCsrMeta)  # type: ignore[attr-defined]
+    meta = torch._C.DispatchKeySet(torch._C.DispatchKey.SparseCsrMeta)
     return torch.ops.aten.zero_.default.redispatch(meta, tensor)
 
 
