@@ -8,6 +8,7 @@ the kernels' arguments ready, and the functions here make few calls.
 """
 
 import reprlib
+from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn, Protocol
 
 import numpy
@@ -34,13 +35,13 @@ class Kernels(Protocol):
     def fill_dense(self, spans: bytes, /, *numbers: int) -> bool: ...
 
 
-class Table(NamedTuple):
-    """Dense rows, each of which is contiguous."""
-
-    rows: tuple[int, int, int]  # The first row's address, the bytes from one to the next, and those of one.
-    row_shape: tuple[int, ...]
-    like: Tensor  # Any CPU tensor with the batch's dtype.
-    owner: Any  # It keeps the addresses valid.
+# Dense rows, each of which is contiguous. A TensorDataset needs a new one for each batch, and a plain
+# tuple is the quickest to make. It has:
+# - the first row's address, the bytes from one row to the next, and the bytes of a row;
+# - the shape of a row;
+# - any CPU tensor with the batch's dtype;
+# - what keeps the address valid.
+Table = tuple[tuple[int, int, int], Sequence[int], Tensor, object]
 
 
 class Matrix(NamedTuple):
@@ -116,8 +117,9 @@ def unpack(picks: Picks) -> numpy.ndarray:
 
 
 def dense_rows(table: Table, picks: Picks) -> Tensor:
-    batch = batch_maker()(table.like, (len(picks) // 8, *table.row_shape))
-    kernels.copy_rows(picks, *table.rows, batch.data_ptr())
+    rows, row_shape, like, _ = table
+    batch = batch_maker()(like, (len(picks) // 8, *row_shape))
+    kernels.copy_rows(picks, *rows, batch.data_ptr())
     return batch
 
 

@@ -15,7 +15,7 @@ from torch.utils.data import TensorDataset
 from .._compat.layouts import SPARSE, buffers
 from . import gather
 from .collate import batch_maker, is_ordinary, stack_dense
-from .gather import Matrix, Picks, Table
+from .gather import Matrix, Picks
 
 _INDEX_TYPES = torch.int32, torch.int64
 
@@ -34,29 +34,34 @@ def through(subset: Any, table: object, rows: Any) -> Any:
 
 def collated(dataset: TensorDataset, rows: Any) -> list[Tensor] | None:
     """What `default_collate` makes of these samples, or None to leave the batch, or its error, to torch."""
-    tensors = dataset.tensors
-    if has_torch_function(tensors) or not all(map(_can_gather, tensors)):
+    tensors, length, batch = dataset.tensors, None, []
+    if has_torch_function(tensors):
         return None
-    lengths = {tensor.shape[0] for tensor in tensors}
-    if len(lengths) != 1 or not (picks := gather.pack(rows, *lengths)):
-        return None
-    return [_COLLATED[tensor.layout](tensor, picks) for tensor in tensors]
+    for tensor in tensors:
+        if not is_ordinary(tensor) or not (shape := tensor.shape):
+            return None
+        if shape[0] != length:
+            length, picks = shape[0], gather.pack(rows, shape[0])
+        if not picks:
+            return None
+        if (layout := tensor.layout) is torch.strided and tensor.data_ptr():
+            batch.append(_of_dense(tensor, picks))
+        elif layout in _OF_SPARSE and _is_matrix(tensor):
+            batch.append(_OF_SPARSE[layout](tensor, picks))
+        else:
+            return None
+    return batch
 
 
-def _can_gather(tensor: Tensor) -> bool:
-    if not is_ordinary(tensor):
-        return False
-    if tensor.layout is torch.strided:
-        # The program may have resized the storage to nothing, to free it.
-        return tensor.ndim > 0 and tensor.untyped_storage().nbytes() > 0
-    return tensor.layout in _COLLATED and tensor.ndim == tensor.sparse_dim() == 2
+def _is_matrix(tensor: Tensor) -> bool:
+    return tensor.ndim == tensor.sparse_dim() == 2
 
 
 def _of_dense(tensor: Tensor, picks: Picks) -> Tensor:
-    row, size = tensor.shape[1:], tensor.element_size()
+    (_, *row), size = tensor.shape, tensor.itemsize
     if tensor.is_contiguous() or tensor[0].is_contiguous():
-        rows = tensor.data_ptr(), tensor.stride(0) * size, math.prod(row) * size
-        return gather.dense_rows(Table(rows, row, tensor, tensor), picks)
+        rows = tensor.data_ptr(), tensor.stride()[0] * size, math.prod(row) * size
+        return gather.dense_rows((rows, row, tensor, tensor), picks)
     if len(row) > 2:  # Stacking keeps images in the channels-last order.
         return stack_dense([tensor[number] for number in gather.unpack(picks).tolist()])
     batch = batch_maker()(tensor, (len(picks) // 8, *row))
@@ -86,7 +91,7 @@ def _of_coo(tensor: Tensor, picks: Picks) -> Tensor:
     return batch if offsets.diff()[::2].max() < 2 else batch._coalesced_(False)
 
 
-_COLLATED = {torch.strided: _of_dense, torch.sparse_csr: _of_csr, torch.sparse_coo: _of_coo}
+_OF_SPARSE = {torch.sparse_csr: _of_csr, torch.sparse_coo: _of_coo}
 
 
 def _csr_matrix(tensor: Tensor) -> Matrix:
@@ -110,6 +115,6 @@ def indexed(tensor: Tensor, index: Any) -> Tensor:
     if getattr(tensor, "layout", None) not in SPARSE or not gather.is_several(index):
         return tensor[index]
     picks = gather.resolve(index, tensor.shape[0])
-    if tensor.layout is torch.sparse_csr and _can_gather(tensor):
+    if tensor.layout is torch.sparse_csr and is_ordinary(tensor) and _is_matrix(tensor):
         return gather.csr_rows(_csr_matrix(tensor), picks)
     return tensor.to_sparse_coo().index_select(0, torch.from_numpy(gather.unpack(picks)).to(tensor.device))

@@ -16,7 +16,7 @@ from numpy import ndarray
 from torch import Tensor
 
 from ..._sparse import gather
-from ..._sparse.gather import Matrix, Picks, Table
+from ..._sparse.gather import Matrix, Picks
 from ..freezing import freeze
 
 LAYOUTS = {
@@ -43,7 +43,7 @@ class Dense(Column):
     def __init__(self, array: ndarray, dtype: torch.dtype) -> None:
         self.length, self.array, self.dtype = len(array), array, dtype
         rows = address(array), array.strides[0], array[:1].nbytes
-        self.batch = functools.partial(gather.dense_rows, Table(rows, array.shape[1:], like(dtype), array))
+        self.batch = functools.partial(gather.dense_rows, (rows, array.shape[1:], like(dtype), array))
 
     def __reduce__(self) -> Any:
         return Dense, (self.array, self.dtype)

@@ -38,7 +38,7 @@ struct Entries {
   int64_t value_bytes;
 };
 
-constexpr int64_t kRowsAhead = 4;
+constexpr int64_t kRowsAhead = 10;
 constexpr int64_t kLineBytes = 64;
 constexpr int64_t kMostPrefetched = 1024;  // The processor follows a longer row by itself.
 
