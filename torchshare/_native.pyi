@@ -3,10 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar, final
 
-from torch import Tensor, UntypedStorage
+from torch import Tensor, UntypedStorage, dtype
 
 _T = TypeVar("_T")
 
+KEEPS_NEWEST: int  # The `maxsize` of a queue that is a Latest.
 MAX_MEMBERS: int
 MAX_RECORDS: int
 cuda: Any
@@ -74,8 +75,10 @@ class Heap:
     def can_punch(self) -> bool: ...
     def in_use(self) -> bool:
         """Whether this process holds any block."""
-    def sweep(self) -> None:
-        """Take back what dead members held."""
+    def sweep_and_drain(self) -> None:
+        """Take back what dead members held, and keep little idle until memory is wanted again."""
+    def watch(self) -> None:
+        """For a guest: free what the heap's family held once it has ended, without waiting for a call."""
     def set_memory_check(self, wanted: bool, /) -> None: ...
     def has_family(self) -> bool:
         """Whether a process of the heap's own family lives, other than this one."""
@@ -89,6 +92,11 @@ class Heap:
 
 def create() -> Heap: ...
 def attach(descriptor: int, guest: bool = False, /) -> Heap: ...
+def inspect(
+    descriptor: int, /
+) -> tuple[int, int, int, list[tuple[int, int, int, int, int, int]], list[tuple[int, str, int]]]:
+    """The fields of csrc/heap/inspection.h, for the heap behind a descriptor."""
+
 def is_dumpable() -> bool: ...
 def forget_abandoned(thorough: bool, /) -> None:
     """Sweep `other_heaps`, and take out those that have no family, ticket or hold left."""
@@ -115,6 +123,9 @@ def meet_torch() -> None:
 
 def block_of(storage: UntypedStorage, /) -> Hold | None: ...
 def storage_of(block: Hold, /) -> UntypedStorage: ...
+def empty_tensor(heap: Heap, kind: dtype, shape: tuple[int, ...], /) -> Tensor | None:
+    """A contiguous tensor over a new block. None for an unusual dtype or shape."""
+
 def first_tensor(heap: Heap | None, view: bytes, /) -> Tensor | Hold | None:
     """The tensor, if it covers a block that has no storage yet. Else the block, or None for another heap."""
 
@@ -160,8 +171,8 @@ class Reservation:
         """Give the slot back, unless a message has it."""
 
 def create_queue(heap: Heap, maxsize: int, /) -> Hold: ...
-def open_queue(hold: Hold, pickler: Any, is_interrupt: Any, /) -> Any:
-    """A `Transport` of _channels/heap_queue.py."""
+def open_queue(hold: Hold, pickler: Any, loading: Any, /) -> Any:
+    """A `Transport` of _channels/heap_queue.py, or `Versions` of _channels/latest.py."""
 
 find_or_defer: Any  # The `__missing__` of a dispatch table that has a method `find`.
 

@@ -8,6 +8,8 @@
 namespace tests {
 namespace {
 
+constexpr uint32_t kMostPutBack = 1;  // No test puts back more messages at a time.
+
 using Span = std::pair<uint64_t, uint64_t>;  // from, to
 
 void require(bool condition, const char* rule) {
@@ -161,7 +163,7 @@ void Checker::check_pins() const {
   for (const Index index : all({Kind::Block, Kind::Channel, Kind::Queue})) {
     const Record& own = record(index);
     require(own.holders == pins[index].holders && own.tickets == pins[index].tickets, "pins are miscounted");
-    const bool kept = own.kind == Kind::Channel && own.keeps_unread && record(index).forwards();
+    const bool kept = own.kind == Kind::Channel && record(index).keeps_unread() && record(index).forwards;
     require(kept || own.holders + own.tickets + pins[index].unread + pins[index].in_messages > 0,
             "a record stays without a pin");
     if (own.kind == Kind::Queue) check_messages(index, pins[index].in_messages);
@@ -200,7 +202,7 @@ void Checker::check_windows() const {
   }
   for (const Index index : all({Kind::Queue})) {
     const uint32_t head = record(index).window.head, tail = record(index).window.tail, most = record(index).maxsize();
-    require(most == 0 || tail - head <= most, "a queue holds more than its maxsize");
+    require(most == 0 || tail - head <= most + uint64_t(kMostPutBack), "a queue holds more than its maxsize");
     for (uint32_t number = head; number != tail; ++number) {
       require(bodies[{index, number}] == 1, "a message has not exactly one body");
     }
@@ -211,6 +213,7 @@ void Checker::check_messages(Index queue, uint32_t tickets) const {
   const uint32_t head = record(queue).window.head, size = record(queue).window.tail - head;
   const std::vector<Index> listed = walk(record(queue).messages, &Record::peers);
   require(listed.size() == tickets, "a queue lists other tickets than its own");
+  require(record(queue).maxsize() != kKeepsNewest || size <= 1, "a Latest keeps an old version");
   uint32_t before = 0;
   for (const Index index : listed) {
     const uint32_t distance = record(index).place.number - head;

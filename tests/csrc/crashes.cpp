@@ -224,6 +224,37 @@ CRASH_TEST(crash_in_redeem) {
   world.heap->release(block.index());
 }
 
+CRASH_TEST(crash_in_redeem_copy) {
+  std::string copy(world.contested.pattern.length, 0);
+  const Ticket::Bytes unread = issue(*world.heap, world.blocks[0].hold.record, world.end.record).encode();
+  arm();
+  world.heap->redeem_copy(world.contested.ticket, copy.data(), copy.size());
+  CHECK(world.contested.pattern.is_in({{}, copy.data(), copy.size()}));
+  world.heap->cancel_all_in(reinterpret_cast<const char*>(unread.data()), unread.size());
+}
+
+CRASH_TEST(crash_in_ageing_and_draining) {
+  const Index first = world.allocate(3 * MiB), second = world.allocate(3 * MiB);
+  world.heap->release(first);
+  Checker checker(*world.heap);
+  checker.header().last_ageing = 0;
+  arm();
+  world.heap->release(second);
+  CHECK(checker.header().idle_bytes >= 3 * MiB && checker.header().idle_bytes < 4 * MiB);
+  world.heap->drain();
+  CHECK(checker.header().idle_bytes <= MiB);
+}
+
+CRASH_TEST(crash_in_returning_idle_memory_for_cold) {
+  const Index idle = world.allocate(3 * MiB);
+  world.allocate(MiB);
+  world.heap->release(idle);
+  const Checker checker(*world.heap);
+  arm();
+  world.allocate(5 * MiB);
+  CHECK(checker.header().idle_bytes < MiB);
+}
+
 CRASH_TEST(crash_in_channels) {
   const Block block = make_block(*world.heap, 100);
   arm();

@@ -21,7 +21,7 @@ struct Guarded {
   const Life life = shared.lives += 1;
   const Descriptor description = file.reopen();
   File::lock(description, life);
-  for (SharedMutex mutex(shared.word, file);; mutex.unlock()) {
+  for (SharedMutex mutex(shared.word, file, [&](Life other) { return file.lives(other); });; mutex.unlock()) {
     if (mutex.lock(life)) shared.second = shared.first.load();
     const uint64_t before = shared.second;
     CHECK(shared.first++ == before);
@@ -89,8 +89,32 @@ TEST(process_that_cannot_see_a_death_gives_up_on_the_lock) {
   const auto heap = Heap::create();
   const int descriptor = post(*heap, 100, {}).ticket.descriptor;
   stopped_owner(*heap);
+  Checker(*heap).header().members[1].pid_namespace = 1;  // Its pid then tells nothing.
   close(descriptor);
   CHECK(mentions(error_of([&] { heap->allocate(100); }), "has closed descriptor"));
+}
+
+// A driver can keep a dead process's address space, and with it the file lock. Here a clone that shares it does so.
+TEST(big_owner_is_dead_although_its_address_space_stays) {
+  const auto heap = Heap::create();
+  const Gate end;
+  for (const bool waited_for : {false, true}) {
+    Child owner([&] {
+      static char stack[1 << 16];
+      const auto keep = [](void* gate) { return static_cast<const Gate*>(gate)->wait(), 0; };
+      CHECK(clone(keep, stack + sizeof stack, CLONE_VM, const_cast<Gate*>(&end)) > 0);
+      make_block(*heap, 100);
+      die_before_store(3);
+      heap->open_channel(0);
+    });
+    CHECK(!owner.stops() && Checker(*heap).header().lock != 0);
+    if (waited_for) owner.finishes();
+    const Descriptor file = heap->reopen();
+    CHECK(File::open(file.get()).lives(Checker(*heap).header().lock >> 1));
+    if (!waited_for && !Descriptor(syscall(434, getpid(), 0))) owner.finishes();  // a kernel without pidfd_open
+    CHECK(heap->stats().members == 1 && heap->stats().blocks == 0);
+  }
+  end.open(2);
 }
 
 // Each round stops the other process one store later, until it is caught punching out memory without the lock.

@@ -29,8 +29,9 @@ struct Note {
 struct Mailbox {
   Mailbox(Heap& heap, uint32_t maxsize) : heap(heap), hold(Queue::create(heap, maxsize)), queue(heap, hold.record) {}
 
-  // `before_put` is called once the tickets are staged.
-  bool put(const Numbers& numbers, const Action& before_put = [] {}, bool waits = false) {
+  // `before_put` is called once the tickets are staged. If `send` is given, it sends the one message.
+  bool put(const Numbers& numbers, const Action& before_put = [] {}, bool waits = false,
+           const std::function<void(Outgoing&)>& send = nullptr) {
     const std::vector<Note> notes(numbers.begin(), numbers.end());
     std::vector<std::vector<Ticket>> tickets(notes.size());
     std::vector<Outgoing> messages;
@@ -44,9 +45,10 @@ struct Mailbox {
       messages.push_back({notes[at].body.data(), notes[at].body.size(), tickets[at].data(), tickets[at].size()});
     }
     before_put();
-    while (!queue.try_put(messages.data(), messages.size())) {
+    if (send) return send(messages[0]), true;
+    for (const uint64_t since = milliseconds_now(); !queue.try_put(messages.data(), messages.size());) {
       if (waits) {
-        queue.wait_for_room(messages.size(), 1000);
+        queue.wait_for_room(messages.size(), 1000, since);
         continue;
       }
       for (const auto& of_note : tickets) {
@@ -59,16 +61,31 @@ struct Mailbox {
 
   void put_waiting(const Numbers& numbers) { put(numbers, [] {}, true); }
 
+  void publish(uint64_t number, const Action& before = [] {}) {
+    put({number}, before, false, [&](Outgoing& message) { queue.publish(message); });
+  }
+
+  // Returns the version of a Latest, and the number of its message.
+  std::pair<uint64_t, uint64_t> peek() {
+    Incoming message;
+    const uint64_t version = queue.peek(message);
+    return {version, open(message)};
+  }
+
   void put_queue(const Mailbox& inner) {
     const Ticket ticket = heap.stage(inner.hold.record);
     Outgoing message{"queue", 5, &ticket, 1};
     CHECK(queue.try_put(&message, 1));
   }
 
-  // Waits for a message, checks that it is whole, and returns its number.
   uint64_t get() {
     Incoming message;
     while (!queue.try_get(message)) queue.wait_for_message(1000);
+    return open(message);
+  }
+
+  // Checks that a message is whole, releases it, and returns its number.
+  uint64_t open(Incoming& message) {
     const bool is_long = message.bytes.empty();
     if (is_long) message.bytes.assign(message.pinned[message.body].hold.address, message.pinned[message.body].hold.length);
     uint64_t number;
@@ -190,6 +207,110 @@ TEST(crash_in_queue_get) {
   });
 }
 
+TEST(crash_in_queue_put_back) {
+  crash_queue_at_every_store({{1, 2, 3}, {11, 1, 2, 3}}, [](QueueWorld& world, const Action& arm) {
+    world.box.put({11}, arm, false, [&](Outgoing& message) { world.box.queue.put_back(message); });
+  });
+}
+
+// The turn of a victim that was killed lapses, or else the check for lost slots would fail.
+TEST(crash_in_queue_turn) {
+  bool finished = false;
+  for (long store = 1; !finished; store += crash_stride()) {
+    context = "killed before store " + std::to_string(store);
+    QueueWorld world;
+    finished = Child([&] {
+      die_before_store(store);
+      world.box.queue.wait_for_room(8, 1, milliseconds_now() - 1000);
+      world.box.queue.end_turn();
+    }).finishes();
+    CHECK(world.box.drain() == Numbers({1, 2, 3}));
+    world.box.put_waiting(Numbers(8, 5));
+    world.box.drain();
+    world.box.check_nothing_is_lost();
+    CHECK_SOUND(world.checker.fault());
+  }
+}
+
+TEST(queue_keeps_freed_slots_for_the_turn_and_no_others) {
+  QueueWorld world;
+  Queue& queue = world.box.queue;
+  const auto wait_in_thread = [&](size_t count, uint64_t age) {
+    std::thread([&] { queue.wait_for_room(count, 1, milliseconds_now() - age); }).join();
+  };
+  wait_in_thread(7, 1000);
+  wait_in_thread(6, 500);
+  const auto renew = [&] { world.checker.header().turns[1].renewed = milliseconds_now(); };
+  CHECK(world.checker.header().turns[1].wanted == 7 && queue.has_room(5));
+  world.box.drain(), renew();
+  CHECK(queue.has_room(5) && !queue.has_room(6));
+  wait_in_thread(9, 2000);
+  CHECK(world.checker.header().turns[1].wanted == 9 && queue.has_room(8));
+}
+
+// The count of versions is about to pass 2^32. A reader holds the old version throughout.
+TEST(crash_in_latest) {
+  constexpr uint64_t kOld = UINT32_MAX - 1;
+  std::set<uint64_t> seen;
+  bool finished = false;
+  for (long store = 1; !finished; store += crash_stride()) {
+    context = "killed before store " + std::to_string(store);
+    const auto heap = Heap::create();
+    Checker checker(*heap);
+    Mailbox latest(*heap, kKeepsNewest);
+    Record& record = checker.record(latest.hold.record.index);
+    record.window.head = kOld, record.window.tail = kOld, record.era() = 1;
+    latest.publish(5);
+    Incoming held;
+    CHECK(latest.queue.peek(held) == kOld);
+    const Gate gate;
+    Child recoverer([&] {
+      gate.wait();
+      die_before_store(store * 37 % 300 + 1);
+      heap->stats();
+    });
+    finished = Child([&] {
+      latest.publish(11, [&] { die_before_store(store); });
+      CHECK(latest.peek().second == 11);
+    }).finishes();
+    CHECK_SOUND(checker.truth_fault());
+    const uint64_t version = latest.queue.version();
+    gate.open();
+    recoverer.finishes();
+    stats_with(*heap, 1);
+    CHECK_SOUND(checker.fault());
+    CHECK(latest.peek() == std::pair(version, uint64_t(version == kOld ? 5 : 11)) && latest.open(held) == 5);
+    CHECK(heap->stats().blocks == 3 && (version == kOld + 1 || (version == kOld && seen.size() <= 1 && !finished)));
+    seen.insert(version);
+    latest.publish(3);
+    CHECK(latest.peek().first == version + 1 && heap->stats().blocks == 1);
+    heap->release(latest.hold.record.index);
+    CHECK(heap->stats().blocks == 0);
+  }
+  CHECK(seen.size() == 2);
+}
+
+TEST(threads_publish_and_read_a_latest) {
+  const auto heap = Heap::create();
+  Mailbox latest(*heap, kKeepsNewest);
+  latest.publish(0);
+  std::vector<std::thread> threads;
+  for (int pair = 0; pair < 2; ++pair) {
+    threads.emplace_back([&] {
+      for (uint64_t number = 0; number < 500; ++number) latest.publish(number);
+    });
+    threads.emplace_back([&] {
+      for (uint64_t seen = 0; seen < 1000;) {
+        latest.queue.wait_for_version(seen, 1000);
+        const uint64_t version = latest.peek().first;
+        CHECK(std::exchange(seen, version) <= version);
+      }
+    });
+  }
+  for (std::thread& thread : threads) thread.join();
+  CHECK_SOUND(Checker(*heap).fault());
+}
+
 TEST(crash_in_making_a_queue) {
   crash_queue_at_every_store({{1, 2, 3}}, [](QueueWorld& world, const Action& arm) {
     arm();
@@ -274,7 +395,7 @@ TEST(checker_finds_each_kind_of_damage_to_a_queue) {
   Record &queue = checker.record(world.box.hold.record.index), &body = checker.record(queue.messages.first);
   checker.expect(queue.window.tail, queue.window.tail + 1, "has not exactly one body");
   checker.expect(body.place.role, Role::Named, "has not exactly one body");
-  checker.expect(queue.maxsize(), 2u, "more than its maxsize");
+  checker.expect(queue.maxsize(), 1u, "more than its maxsize");
   checker.expect(queue.window.head, queue.window.head + 1, "outside its window");
   checker.expect(checker.record(body.peers.next).place.number, body.place.number + 2, "out of order");
   checker.expect(checker.header().queues.last, kNone, "ends elsewhere");

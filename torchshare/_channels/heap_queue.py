@@ -7,23 +7,20 @@ native call too, which takes a message and loads it.
 
 from __future__ import annotations
 
-import dis
 import operator
-import sys
 from collections.abc import Iterable, Sequence
 from multiprocessing.context import get_spawning_popen
 from multiprocessing.reduction import ForkingPickler
 from queue import Full
-from types import TracebackType
 from typing import TYPE_CHECKING, Any, Generic, Protocol, Self, TypeVar
 
 from .._heap import family
 from .._pickling import message as _message
 from .._pickling.message import Message, Route
 from .._reducers import Reduced
-from .._system import interrupts
 from .._system.extension import native
 from ..errors import TorchShareError
+from . import loading
 from .piped_queue import PipedTransport
 from .sending import encode
 
@@ -83,7 +80,7 @@ class Queue(Generic[_T]):
         if isinstance(place, PipedTransport):
             self._transport, self._route = place, Route()
         else:
-            self._transport = native.open_queue(place, ForkingPickler, _is_interrupt)
+            self._transport = native.open_queue(place, ForkingPickler, loading)
             # A sender from another family leaves large arrays in the pickle, which is stored in the queue's
             # heap. A block for them would be in the sender's heap, which may end before they are read.
             self._route = Route(place.name(), cargo="objects" if place.heap is family.home() else None)
@@ -196,24 +193,6 @@ def _reduce_queue(queue: Queue[Any]) -> Reduced:
         raise TorchShareError("A torchshare.Queue cannot go to another host. Send its items instead.")
     place = queue._transport if hold is None else b"" if message.dry else message.issue(hold)
     return type(queue)._arrive, (place, queue._maxsize), queue.__getstate__()
-
-
-def _is_interrupt(error: BaseException) -> bool:
-    """Whether a signal has ended the load of an item. If not, `error` is the item's own failure."""
-    # The extension has caught the error, so the traceback lacks the frame of `get`. A handler that ran inside
-    # a C function was given that frame, and is recognised by it.
-    entry = TracebackType(error.__traceback__, sys._getframe(1), 0, 0)
-    if interrupts.comes_from_handler(BaseException().with_traceback(entry)):
-        return True
-    if not isinstance(error, KeyboardInterrupt):
-        return False
-    # Python's own handler of Ctrl-C leaves no frame. But its KeyboardInterrupt does not begin at a `raise`
-    # statement, as one from the item's code would. If the item caught it and raised another, it is the
-    # context of that one.
-    while entry.tb_next is not None:
-        entry = entry.tb_next
-    began_at_raise = entry.tb_frame.f_code.co_code[entry.tb_lasti] == dis.opmap["RAISE_VARARGS"]
-    return not began_at_raise or isinstance(error.__context__, KeyboardInterrupt)
 
 
 ForkingPickler.register(Queue, _reduce_queue)

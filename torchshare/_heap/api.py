@@ -34,11 +34,8 @@ def empty(*size: int | Sequence[int], dtype: torch.dtype | None = None) -> torch
         raise TorchShareError(
             f"empty() cannot make a {dtype} tensor: quantize one, then call share_memory_()."
         )
-    length = model.untyped_storage().nbytes()
-    storage = storages.allocate(length)
-    if storage is None:
-        return torch.empty(model.shape, dtype=dtype, device="cpu").share_memory_()
-    return torch.empty(0, dtype=model.dtype, device="cpu").set_(storage, 0, model.shape, model.stride())
+    tensor = storages.empty(model.shape, model.dtype)
+    return torch.empty(model.shape, dtype=dtype, device="cpu").share_memory_() if tensor is None else tensor
 
 
 def stats() -> Stats:

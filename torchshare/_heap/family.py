@@ -7,10 +7,8 @@ start-up data. Any other program has a family of its own.
 from __future__ import annotations
 
 import atexit
-import contextlib
 import os
 import sys
-from collections.abc import Callable
 from multiprocessing import current_process
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +17,7 @@ import torch
 from .. import _config
 from .._compat import probes, storages
 from .._config import options
-from .._system import extension, forks
+from .._system import extension, forks, interrupts
 from .._system.extension import native
 from ..errors import TorchShareError
 from . import foreign
@@ -74,7 +72,7 @@ def join_parent() -> None:
         for descriptor in descriptors:
             os.set_inheritable(descriptor, False)
         if _find_obstacle() is None:
-            with contextlib.suppress(TorchShareError):
+            with interrupts.suppress(TorchShareError):
                 # If the heap cannot be attached, loading one of its tickets reports the reason.
                 heap = native.attach(_seat)
                 heap.set_memory_check(options.check_memory)
@@ -163,6 +161,7 @@ def _heap_of(ticket: bytes) -> Heap:
         if heap is None:
             forget_abandoned()
             heap = _others[origin.heap] = foreign.attach(origin, _home)
+            heap.watch()
         return heap
 
 
@@ -186,20 +185,15 @@ def forget_abandoned() -> None:
         native.forget_abandoned(True)
 
 
-def joining(stock: Callable[..., None]) -> Callable[..., None]:
-    """Wraps `Process.join` to sweep the heap, which frees the blocks of the child that has ended.
+def sweep_after_child() -> None:
+    """Free the blocks of a child that has ended, and return the idle memory to the kernel.
 
     A child ends without releasing its blocks, and the program may do nothing more that would cause a sweep.
     """
-
-    def join(self: Any, timeout: float | None = None) -> None:
-        stock(self, timeout)
-        if _home is not None and self._popen is not None and self._popen.returncode is not None:
-            with contextlib.suppress(TorchShareError):
-                _home.sweep()
-                native.forget_abandoned(False)
-
-    return join
+    if _home is not None:
+        with interrupts.suppress(TorchShareError):
+            _home.sweep_and_drain()
+            native.forget_abandoned(False)
 
 
 @atexit.register
@@ -208,6 +202,6 @@ def _keep_nothing_idle() -> None:
 
     The blocks that the interpreter is about to drop then go back to the kernel.
     """
-    with contextlib.suppress(TorchShareError):
+    with interrupts.suppress(TorchShareError):
         if _home is not None and not _home.has_family() and _home.stats()["guests"]:
-            _home.set_limits(0, 0)
+            _home.sweep_and_drain()

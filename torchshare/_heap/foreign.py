@@ -8,6 +8,7 @@ import os
 from collections.abc import Callable, Generator, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
+from .._system import interrupts
 from .._system.extension import native
 from ..errors import MessageExpired, TorchShareError
 
@@ -34,6 +35,7 @@ def attach(origin: Origin, home: Heap | None) -> Heap:
                 if heap.id == origin.heap:
                     return heap
     except OSError as error:
+        interrupts.reraise(error)
         raise TorchShareError(
             f"Cannot open the shared heap of process {pid}: {error}. Close some files, or raise `ulimit -n`."
         ) from error
@@ -104,5 +106,6 @@ def _unless_out_of_files() -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        interrupts.reraise(error)
         if error.errno in (errno.EMFILE, errno.ENFILE):
             raise

@@ -8,7 +8,8 @@ that no other thread or signal handler may interrupt are in csrc/python/storages
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import math
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -21,7 +22,7 @@ from ..errors import TorchShareError
 from . import family, kept
 
 if TYPE_CHECKING:
-    from .._native import Hold, PrivateView
+    from .._native import Heap, Hold, PrivateView
 
 _SHARED_EMPTY = "_torchshare_shared_empty"
 
@@ -47,17 +48,18 @@ def is_private_file(storage: UntypedStorage) -> bool:
         return False  # It is not a mapping that has a descriptor.
 
 
-def move_in(storage: UntypedStorage, tensor: Tensor | None = None) -> Hold | None:
+def move_in(storage: UntypedStorage, tensor: Tensor | None = None, heap: Heap | None = None) -> Hold | None:
     """Move a CPU storage into the heap, unless it is there already. All its views follow it.
 
     `tensor` is the view of the storage that is being sent or shared. If it is the storage's only user, the
-    old memory is freed at once.
+    old memory is freed at once. `heap` is that of the queue which it is put in. If that is another family's,
+    a storage moves there even from a block, provided that nothing else uses the block.
 
     Returns the block, or None if the storage is empty, torch has shared it, or this process has no heap.
     """
     if (block := block_of(storage)) is not None:
-        return block
-    heap = family.home()
+        return block if heap is None else native.move(heap, storage, tensor)
+    heap = heap or family.home()
     if heap is None or (shared_by_torch(storage) and not is_private_file(storage)):
         return None
     if storage.nbytes() == 0:
@@ -90,6 +92,16 @@ def allocate(length: int, *, zeros: bool = False) -> UntypedStorage | None:
     if length == 0:
         return mark_empty(UntypedStorage(0, device="cpu"))
     return storage_of(heap.zeros(length) if zeros else heap.allocate(length, 0))
+
+
+def empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor | None:
+    """Returns a new, contiguous tensor in the heap, or None if this process has no heap."""
+    if (heap := family.home()) is None:
+        return None
+    if (tensor := native.empty_tensor(heap, dtype, shape)) is not None:
+        return tensor
+    storage: Any = allocate(math.prod(shape) * dtype.itemsize)
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape)
 
 
 def private_storage(view: PrivateView, offset: int = 0, length: int = -1) -> UntypedStorage:

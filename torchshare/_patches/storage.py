@@ -23,7 +23,11 @@ def is_shared(stock: Method) -> Method:
 
 
 def share_memory(stock: Method) -> Method:
+    """Moves a storage into the heap. After uninstall(), it only leaves alone those that are there."""
+
     def share_memory_(self: UntypedStorage, *args: Any, **kwargs: Any) -> UntypedStorage:
+        if storages.block_of(self) is not None:
+            return self
         if args or kwargs or reducer.goes_elsewhere():
             return stock(self, *args, **kwargs)
         reducer.make_shared(self)
@@ -31,13 +35,6 @@ def share_memory(stock: Method) -> Method:
         return self
 
     return share_memory_
-
-
-def keep_block(stock: Method) -> Method:
-    """The patch of `share_memory_` that stays after uninstall(). It leaves a storage in the heap alone."""
-    return lambda self, *args, **kwargs: (
-        self if storages.block_of(self) is not None else stock(self, *args, **kwargs)
-    )
 
 
 def new_shared(stock: Any) -> Any:
@@ -98,7 +95,7 @@ HEAP = Feature(
     "heap",
     [
         Patch("torch", "UntypedStorage.is_shared", is_shared),
-        Patch("torch", "UntypedStorage.share_memory_", keep_block),
+        Patch("torch", "UntypedStorage.share_memory_", share_memory),
         Patch("torch", "UntypedStorage.new", new),
         Patch("torch", "UntypedStorage.resize_", resize),
         Patch("torch", "UntypedStorage._share_fd_cpu_", leave_heap),
@@ -110,6 +107,5 @@ HEAP = Feature(
 
 FEATURES = [
     HEAP,
-    Feature("sharing storages", [Patch("torch", "UntypedStorage.share_memory_", share_memory)], ["heap"]),
     Feature("batches in the heap", [Patch("torch", "UntypedStorage._new_shared", new_shared)], ["heap"]),
 ]

@@ -1,15 +1,19 @@
 """The methods of torchshare.Queue, with a heap and without one."""
 
+import contextlib
 import copy
 import gc
-import multiprocessing
+import multiprocessing.queues
+import multiprocessing.synchronize
 import os
 import pickle
 import queue
 import random
 import signal
+import sys
 import threading
 import time
+import types
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -160,25 +164,82 @@ def test_get_many_returns_the_items_before_one_that_fails_to_load(blocks):
 
     def work():
         results.put(q.get_many(4))
-        q.put_many([4, 5, 6], False)
-        assert q.qsize() == 4
-        with pytest.raises(ValueError, match="no number"):
-            q.get_many(4)
+        q.put_many([4, 5], False)
 
     q.put_many([0, 1, [torch.ones(2), FailsToLoad(), torch.ones(2)], 3])
     finish(work)
-    assert results.get_nowait() == [0, 1] and q.get_many(4) == [3, 4, 5, 6]
+    assert results.get_nowait() == [0, 1] and q.qsize() == 4 and q.full()
+    with pytest.raises(ValueError, match="no number"):
+        q.get_many(4)
+    assert q.get_many(4) == [3, 4, 5]
     eventually(lambda: blocks() == 0)
 
 
-def test_a_forked_child_does_not_deliver_what_its_parent_has_taken():
+class FailsHere:
+    """Fails to load in the process that has made it."""
+
+    def __reduce__(self):
+        return fail_in, (os.getpid(),)
+
+
+def fail_in(pid):
+    if pid == os.getpid():
+        raise Unusual("a", "b")
+
+
+class Unusual(Exception):
+    def __init__(self, first, second):
+        super().__init__(f"{first} and {second}")
+
+
+def test_the_error_of_a_bad_item_is_raised_once_even_if_it_cannot_be_pickled():
     q = torchshare.Queue()
-    q.put_many([0, FailsToLoad()])
-    assert q.get_many(2) == [0]
-    finish(pytest.raises, queue.Empty, q.get_nowait)
-    with pytest.raises(ValueError, match="no number"):
-        q.get_nowait()
+    q.put_many([0, FailsHere(), 1, FailsHere()])
+    for before in [0], [1]:
+        assert q.get_many(9) == before
+        with pytest.raises((Unusual, torchshare.TorchShareError), match="a and b"):
+            q.get_many(9)
     assert q.empty()
+
+
+def interrupt(*_):
+    raise TimeoutError
+
+
+class Interrupts:
+    def __reduce__(self):
+        return signal.raise_signal, (signal.SIGUSR1,)
+
+
+def test_a_forked_child_does_not_deliver_what_its_parent_has_taken():
+    q, before = torchshare.Queue(), signal.signal(signal.SIGUSR1, interrupt)
+    q.put_many([0, Interrupts()])
+    with pytest.raises(TimeoutError):
+        q.get_many(2)
+    signal.signal(signal.SIGUSR1, lambda *_: None)
+    finish(pytest.raises, queue.Empty, q.get_nowait)
+    assert q.get_many(2) == [0, None] and q.empty()
+    signal.signal(signal.SIGUSR1, before)
+
+
+def fail_like_a_handler():
+    interrupt(int(signal.SIGUSR1), sys._getframe())
+
+
+class LooksInterrupted:
+    def __reduce__(self):
+        return fail_like_a_handler, ()
+
+
+def test_an_item_whose_error_looks_like_a_handlers_does_not_stop_the_queue():
+    q = torchshare.Queue()
+    q.put_many([LooksInterrupted(), "next"])
+    with pytest.raises(TimeoutError):
+        q.get()
+    with contextlib.suppress(TimeoutError):
+        assert q.get() == "next"
+        q.put("next")
+    assert q.get_nowait() == "next"
 
 
 def fail():
@@ -220,6 +281,61 @@ def test_a_process_that_is_killed_while_it_waits_costs_the_others_nothing():
         finish(outcome, q.put_nowait, q.qsize())
     assert q.get_many(2) == [0, 1]
     q.put_many([2, 3], False)
+
+
+@pytest.mark.parametrize(("others", "ours"), [(1, 6), (4, 1), (2, 8)])
+def test_a_put_gets_its_turn_beside_producers_that_keep_the_queue_full(others, ours):
+    q = torchshare.Queue(8)
+
+    def flood():
+        while True:
+            q.put_many([None] * others)
+
+    producers = [FORK.Process(target=flood, daemon=True) for _ in range(2)]
+    for producer in producers:
+        producer.start()
+    eventually(q.full)
+    with ThreadPoolExecutor(1) as pool:
+        put = pool.submit(q.put_many, ["ours"] * ours, timeout=TIMEOUT)
+        while q.get(timeout=TIMEOUT) is None and not (put.done() and put.exception()):
+            time.sleep(0.003)  # The producers are faster than the consumer.
+        put.result()
+    for producer in producers:
+        producer.kill(), producer.join(TIMEOUT)
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+def test_the_turn_of_a_producer_that_is_killed_or_stopped_lapses(number):
+    q = torchshare.Queue(4)
+    q.put_many(range(3))
+    child = start_waiting(lambda: q.put_many(range(4)))
+
+    def has_turn():
+        q.get()
+        return outcome(q.put_many, [0, 0], False) is queue.Full or (q.get() and False)
+
+    eventually(has_turn)
+    os.kill(child.pid, number)
+    q.put_many([0, 0], timeout=TIMEOUT)
+    child.kill(), child.join(TIMEOUT)
+
+
+def test_it_needs_no_value_of_a_semaphore_and_no_lock_for_writers(monkeypatch, configure):
+    """On macOS a semaphore cannot be read, and is small. On Windows a standard queue has no `_wlock`."""
+
+    def unreadable(_):
+        raise NotImplementedError
+
+    monkeypatch.setattr(multiprocessing.synchronize.Semaphore, "get_value", unreadable)
+    monkeypatch.setattr(multiprocessing.queues.Queue, "qsize", unreadable)
+    monkeypatch.setattr(multiprocessing.synchronize, "SEM_VALUE_MAX", 100)
+    configure(transport="torch")
+    with monkeypatch.context() as windows:
+        windows.setattr(multiprocessing.queues, "sys", types.SimpleNamespace(platform="win32"))
+        q = torchshare.Queue()
+    assert q._transport.pipe._wlock is None
+    q.put_many(range(200), False)
+    assert q.qsize() == 200 and not q.full() and q.get_many(200) == list(range(200))
 
 
 def test_a_signal_handler_uses_the_queue_that_its_thread_waits_for():

@@ -13,6 +13,7 @@ import torch
 import torchshare
 from tests.channels.test_interrupts import assert_intact, hooked, plain, raised_at
 from tests.support import TIMEOUT, eventually, needs_heap, run_script
+from torchshare._channels import loading
 
 pytestmark = needs_heap
 
@@ -96,40 +97,44 @@ def test_a_message_whose_loading_a_handler_interrupts_comes_with_the_next_get(ha
     assert blocks() == 0
 
 
-def test_quick_loads_may_be_interrupted_any_number_of_times():
-    q = torchshare.Queue(2)
-    q.put_many([UnderFire(), "next"])
-    signals_left.extend([signal.SIGINT] * 20)
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    for _ in range(20):
-        with pytest.raises(KeyboardInterrupt):
+class Slow:
+    release = threading.Event()
+
+    def __reduce__(self):
+        return load_slowly, ()
+
+
+def load_slowly():
+    if threading.get_ident() == threading.main_thread().ident:
+        signal.raise_signal(signal.SIGUSR1)
+    return Slow.release.wait(TIMEOUT)
+
+
+def interrupt_get(q):
+    timer = threading.Timer(0.02, signal.pthread_kill, (threading.get_ident(), signal.SIGUSR1))
+    with pytest.raises(TimeoutError):
+        timer.start()
+        q.get()
+
+
+@pytest.mark.parametrize("ends", [True, False])
+def test_a_slow_load_goes_on_through_interrupts_or_fails_with_an_error(handler, ends, transport, monkeypatch):
+    q = torchshare.Queue()
+    q.put_many([Slow(), "next"])
+    Slow.release.clear()
+    with pytest.raises(TimeoutError):
+        q.get()
+    for _ in range(5):
+        interrupt_get(q)
+    if ends:
+        Slow.release.set()
+        assert q.get() is True
+    else:
+        monkeypatch.setattr(loading, "_PATIENCE", 0)
+        with pytest.raises(torchshare.TorchShareError, match="had not loaded after"):
             q.get()
-    signal.signal(signal.SIGINT, before)
-    assert q.get().tolist() == [1, 1] and q.get() == "next"
-
-
-@pytest.mark.slow
-def test_an_item_that_never_loads_in_time_is_dropped_with_a_warning():
-    result = run_script("""
-        import contextlib, signal, time, torchshare
-
-        class Slow:
-            def __reduce__(self):
-                return time.sleep, (1000,)
-
-        def give_up(*_):
-            raise TimeoutError
-
-        signal.signal(signal.SIGALRM, give_up)
-        q = torchshare.Queue()
-        q.put_many([0, Slow(), 1])
-        while q.qsize() == 3:
-            signal.setitimer(signal.ITIMER_REAL, 0.12)
-            with contextlib.suppress(TimeoutError):
-                q.get_many(3)
-        print(q.get_many(3))
-    """)
-    assert result.stdout == "[0, 1]\n" and result.stderr.count("interrupted its load 3 times") == 1
+        Slow.release.set()
+    assert q.get() == "next"
 
 
 def raise_interrupt():

@@ -10,8 +10,8 @@ Index Heap::add_channel(uint64_t inode, uint64_t stands_for) {
   Record& channel = table_[index];
   channel.inode() = inode;
   channel.last_look() = 0;
-  channel.keeps_unread = false;
-  channel.forwards() = false;
+  channel.keeps_unread() = false;
+  channel.forwards = false;
   channel.stands_for = stands_for;
   channel.unread.clear();
   commit(index, Kind::Channel);
@@ -27,7 +27,7 @@ Hold Heap::open_channel(uint64_t inode) {
 
 void Heap::keep_unread(Index channel) {
   Lock lock(*this);
-  table_[channel].keeps_unread = true;
+  table_[channel].keeps_unread() = true;
 }
 
 Seat Heap::reserve_seat() {
@@ -85,8 +85,8 @@ bool Heap::is_channel(const ChannelName& name) const {
 // Whether a channel has to stay even if nothing pins it, because messages that were sent on it may still be loaded.
 bool Heap::outlasts_its_pins(Index index) const {
   Record& channel = table_[index];
-  if (channel.kind == Kind::Queue && channel.messages.first != kNone) return true;
-  return channel.unread.first != kNone || (channel.forwards() && channel.keeps_unread);
+  if (channel.unread.first != kNone) return true;
+  return channel.kind == Kind::Queue ? channel.messages.first != kNone : channel.forwards && channel.keeps_unread();
 }
 
 bool Heap::is_ticket(const Ticket& ticket) const {

@@ -8,6 +8,7 @@ namespace {
 
 constexpr uint64_t kSmallestPunch = 1 << 20, kLargestPunch = 4 << 20;
 constexpr uint64_t kOverhead = 2 << 20;
+constexpr uint64_t kPeriod = 750, kQuietTime = 1000;  // in milliseconds
 
 }  // namespace
 
@@ -16,7 +17,7 @@ uint64_t Space::idle_limit() const {
   const uint64_t most = header_.max_bytes, used = header_.used_bytes;
   // The table is resident too, and so are pages that a block only partly covers. Lower the cap to allow for them.
   const uint64_t cap = header_.max_idle_bytes - std::min(header_.max_idle_bytes / 16, kOverhead);
-  return std::min<uint64_t>(cap, most ? less(most, used) : UINT64_MAX);
+  return std::min({cap, most ? less(most, used) : UINT64_MAX, header_.draining ? kSmallestPunch : UINT64_MAX});
 }
 
 void Space::owe(uint64_t bytes) {
@@ -25,6 +26,29 @@ void Space::owe(uint64_t bytes) {
 
 void Space::owe_all_idle() {
   if (header_.can_punch) debt_.in_any_case = header_.idle_bytes;
+}
+
+// A range's own age would say little: a large one is new again whenever a small block is cut from it and freed. So
+// this counts instead. If at least so many bytes were idle throughout a period, the heap did not need them.
+void Space::age() {
+  const uint64_t now = milliseconds_now(), idle = header_.idle_bytes;
+  const bool was_quiet = now - header_.last_ageing >= kQuietTime;
+  header_.last_ageing = now;
+  if (!header_.can_punch || (!was_quiet && now - header_.period_start < kPeriod)) return;
+  const uint64_t unused = round_down(was_quiet ? idle : std::min<uint64_t>(header_.least_idle, idle), kSmallestPunch);
+  debt_.in_any_case += unused;
+  header_.period_start = now;
+  header_.least_idle = idle - unused;
+}
+
+void Space::note_taken(uint64_t size, uint64_t cold) {
+  if (header_.idle_bytes < header_.least_idle) header_.least_idle = header_.idle_bytes;
+  if (header_.draining && (cold != 0 || arena_for(size) == kLarge)) header_.draining = false;
+  if (cold == 0 || !header_.can_punch) return;
+  cold_taken_ += cold;
+  debt_.in_any_case += round_down(std::min<uint64_t>(cold_taken_, header_.idle_bytes), kSmallestPunch);
+  cold_taken_ %= kSmallestPunch;
+  owe(cold);  // max_bytes now leaves less room for idle memory
 }
 
 bool Space::owe_empty_segments() {
@@ -103,15 +127,6 @@ void Space::end_cooling(Index range) {
   range = merge(range);
   const Links& neighbours = table_[range].neighbours;
   neighbours.previous == kNone && neighbours.next == kNone ? retire(range) : list(range);
-}
-
-void Space::reap_cooling() {
-  for (Index range = header_.cooling.first, next; range != kNone; range = next) {
-    next = table_[range].peers.next;
-    if (file_.lives(table_[range].cooler())) continue;
-    table_.remove(header_.cooling, range);
-    free(range);
-  }
 }
 
 }  // namespace torchshare::heap

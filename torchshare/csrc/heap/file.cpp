@@ -30,9 +30,9 @@ uint64_t soft_limit(int resource) {
   throw Error(text);
 }
 
-Descriptor open_again(int descriptor) {
+Descriptor open_again(int descriptor, int access = O_RDWR) {
   const std::string path = "/proc/self/fd/" + std::to_string(descriptor);
-  Descriptor result = above_standard_streams(Descriptor(::open(path.c_str(), O_RDWR | O_CLOEXEC)));
+  Descriptor result = above_standard_streams(Descriptor(::open(path.c_str(), access | O_CLOEXEC)));
   if (!result) fail("open the shared heap through /proc");
   return result;
 }
@@ -77,6 +77,8 @@ File File::create(uint64_t id) {
 }
 
 File File::open(int descriptor) { return File(open_again(descriptor)); }
+
+File File::open_to_read(int descriptor) { return File(open_again(descriptor, O_RDONLY)); }
 
 bool File::inspect(struct stat& status) const noexcept {
   return descriptor_ && fstat(descriptor(), &status) == 0 && status.st_dev == device_ && status.st_ino == inode_;

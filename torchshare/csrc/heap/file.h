@@ -17,6 +17,7 @@ class File {
   static File create(uint64_t id);
   // Opens the file behind `descriptor` again, with a separate open file description. The caller keeps `descriptor`.
   static File open(int descriptor);
+  static File open_to_read(int descriptor);
   File(File&&) = default;
   ~File();
 

@@ -18,7 +18,7 @@ ChannelName Heap::stand_in_for(const ChannelName& name) try {
   if (Lock lock(*home); home->is_channel(name)) {
     channel = {Index(name.index), name.serial};
     if (home->table_[channel.index].kind == Kind::Channel) inode = home->table_[channel.index].inode();
-    home->table_[channel.index].forwards() = true;
+    home->table_[channel.index].forwards = true;
   }
 
   const uint64_t key = home->id() + channel.serial;  // ids are random, so the sums differ between families
@@ -67,7 +67,7 @@ void Heap::clear_shelf(bool thorough) {
 bool Heap::wind_down(bool thorough) {
   const bool abandoned = !has_family();
   sweep(thorough);
-  if (abandoned) set_limits(0, 0);
+  if (abandoned && !wound_down_.exchange(true)) drain();
   return abandoned;
 }
 

@@ -30,7 +30,10 @@ constexpr int kPopulateRead = 22, kPopulateWrite = 23;                // MADV_PO
 
 Heap::Lock::Lock(Heap& heap, std::unique_lock<std::mutex> process) : heap_(heap), process_(std::move(process)) {
   if (heap.life_ == 0) heap.come_alive();
-  if (heap.mutex_.lock(heap.life_)) heap.header_.broken = true;
+  if (!heap.mutex_.try_lock(heap.life_)) {
+    const Waiting waiting(heap, Wait::Lock);
+    if (heap.mutex_.lock(heap.life_)) heap.header_.broken = true;
+  }
   try {
     heap.table_.catch_up();
     heap.space_.catch_up();
@@ -170,11 +173,13 @@ bool Heap::within_max_bytes(uint64_t size) const {
 // The caller pins the block before it lets go of the lock.
 void Heap::add_block(Index range, uint64_t length) {
   const uint64_t size = Space::size_for(length);
+  const uint64_t cold = table_[range].kind == Kind::Warm ? less(size, table_[range].size) : size;
   space_.carve(range, size);
   table_[range].slack = size - length;
   commit(range, Kind::Block);
   header_.used_bytes += size;
   header_.blocks += 1;
+  space_.note_taken(size, cold);
 }
 
 Allocation Heap::take(Index range, uint64_t length) {
@@ -183,10 +188,8 @@ Allocation Heap::take(Index range, uint64_t length) {
   const uint64_t size = Space::size_for(length);
   const uint64_t warm = record.kind == Kind::Warm ? std::min<uint64_t>(record.size, size) : 0;
   add_block(range, length);
-  const Allocation allocation{hold(range, address), space_.file_offset(range), std::min(warm, length),
-                              space_.note_mapped(range, warm)};
-  if (warm < size) space_.owe(size - warm);  // max_bytes now leaves less room for idle memory
-  return allocation;
+  if (space_.is_time_to_age()) space_.age();
+  return {hold(range, address), space_.file_offset(range), std::min(warm, length), space_.note_mapped(range, warm)};
 }
 
 void Heap::fill(const Allocation& allocation, const void* source) const {
@@ -309,6 +312,7 @@ void Heap::settle(Index index) {
 }
 
 void Heap::release(Index index) noexcept try {
+  age_if_due();
   bool sweep_now = false;
   {
     Lock lock(*this);
@@ -325,7 +329,7 @@ void Heap::release(Index index) noexcept try {
         reap_dead_holders(index);
       }
     }
-    sweep_now = !block && table_[index].forwards();
+    sweep_now = !block && table_[index].forwards;
     remove_holder(me_, index);
     sweep_now |= record.kind == Kind::Queue && record.holders == 0 && outlasts_its_pins(index);
     if (!block && orphaned(index)) {
@@ -338,8 +342,8 @@ void Heap::release(Index index) noexcept try {
   // The hold stays until this process ends.
 }
 
-bool Heap::alone(Index index) {
-  sweep(true);
+bool Heap::alone(Index index, bool after_sweep) {
+  if (after_sweep) sweep(true);
   Lock lock(*this);
   return table_[index].holders == 1 && table_[index].tickets == 0 && holds_[index] == 1;
 }
@@ -357,9 +361,9 @@ Stats Heap::stats() {
   uint64_t members = 0, guests = 0;
   for (uint32_t number = 0; number < header_.member_end; ++number) {
     const Member& member = header_.members[number];
-    const bool lives = member.state == State::Process || (member.state == State::Immortal && file_.lives(member.life));
-    members += lives;
-    guests += lives && member.guest;
+    const bool is_alive = member.state == State::Process || (member.state == State::Immortal && lives(member));
+    members += is_alive;
+    guests += is_alive && member.guest;
   }
   return {header_.used_bytes, header_.idle_bytes, file_.resident_bytes(), header_.blocks, header_.tickets,
           members, guests, header_.max_bytes, header_.max_idle_bytes};

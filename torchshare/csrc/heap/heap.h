@@ -1,7 +1,8 @@
 // One process's membership of a heap. layout.h states the rules that the comments here name.
 //
 // Any thread may call any method. The methods are in heap.cpp (locking, blocks and holds), channels.cpp
-// (tickets), members.cpp (joining, forking, dying), sweep.cpp, forwarding.cpp, queues.cpp and recovery.cpp.
+// (tickets), members.cpp (joining, forking, dying), sweep.cpp, forwarding.cpp, watcher.cpp, queues.cpp and
+// recovery.cpp.
 #pragma once
 
 #include <memory>
@@ -66,7 +67,7 @@ class Heap {
   Mapping map_private(const Hold& block);
   void release(Index index) noexcept;
   // Whether nothing but this process pins the record.
-  bool alone(Index index);
+  bool alone(Index index, bool after_sweep = true);
 
   Hold open_channel(uint64_t inode);
   ChannelName name_of(Reference channel) const { return {id(), channel.serial, channel.index}; }
@@ -105,9 +106,13 @@ class Heap {
   bool has_family() const;
   // Whether any unread or staged message has a block.
   bool has_tickets() const { return header_.tickets != 0; }
+  // Returns the idle memory to the kernel, and also what is freed from now on, until memory is wanted again.
+  void drain();
   // A guest calls this on the heap of another family. It sweeps, and returns whether that family has ended. If it
-  // has, nobody will allocate from the heap again, so the heap stops keeping idle memory.
+  // has, the heap is drained.
   bool wind_down(bool thorough);
+  // Has a thread wind the heap down once its family has ended, even if this process does nothing more.
+  void watch();
   // This process's life, which its tickets name as their sender.
   Life life();
   Stats stats();
@@ -135,6 +140,17 @@ class Heap {
     std::unique_lock<std::mutex> process_;
   };
 
+  // While this exists, `top` shows what the process waits for.
+  class Waiting {
+   public:
+    Waiting(Heap& heap, Wait what, uint64_t queue = 0);
+    Waiting(const Waiting&) = delete;
+    ~Waiting();
+
+   private:
+    Member* member_;
+  };
+
   // A life, and the open file description that has its byte locked. The life ends with the description (LIVENESS).
   struct Birth {
     Life life = 0;
@@ -144,6 +160,7 @@ class Heap {
   Heap(File file, bool guest);
   static std::mutex& process_mutex();
   static Heap* family_heap();
+  void unwatch();
   static void before_fork() noexcept;
   static void after_fork_in_parent() noexcept;
   static void after_fork_in_child() noexcept;
@@ -153,6 +170,7 @@ class Heap {
   void merge_free_ranges();
   void pay(Debt debt) noexcept;
   void sweep_if_due();
+  void age_if_due();
   void pay_overdue(uint64_t most);
   void take_back(bool thorough);
   bool drop_orphans(bool thorough);
@@ -163,6 +181,9 @@ class Heap {
   // These need no lock on the heap.
   Birth give_birth();
   void come_alive();
+  void sign_in() noexcept;
+  bool lives(const Member& member) const;
+  bool lives(Life life) const;
   bool is_dead(uint32_t member) const;
   bool may_write(const Allocation& allocation) const;
 
@@ -220,6 +241,9 @@ class Heap {
   Life life_ = 0;
   uint32_t me_ = kNobody;
   int32_t pid_;
+  uint64_t pid_namespace_;
+  bool watched_ = false;
+  std::atomic<bool> wound_down_ = false;
   Mapping anchor_;
   Birth child_;  // `child_` and `child_slot_` are set only while a fork is under way.
   uint32_t child_slot_ = kNobody;

@@ -16,8 +16,9 @@
 // PINNED   A block or channel stays while it has a holder or a ticket. When one pin replaces another, the second is
 //          added before the first is removed.
 // LIVENESS A process is identified by its life: a number that is never given twice. It locks the byte of the file at
-//          that offset, and counts as dead exactly when the kernel has released that lock. A process loses its holds,
-//          or the heap's lock, only by its own calls or by its death.
+//          that offset, and counts as dead when the kernel has released that lock. The lock lasts as long as the
+//          address space, which a driver may keep. So a member is also dead once its pid has ended, to those in the
+//          same PID namespace. A process loses its holds, or the heap's lock, only by its own calls or by its death.
 // STAGED   A ticket belongs to the member that made it until it is posted, and ends if that member dies.
 // UNREAD   A ticket ends when it is redeemed or cancelled, or when its channel is an orphan: unpinned,
 //          and open in no process. A ticket without a channel waits to be redeemed.
@@ -34,7 +35,7 @@
 namespace torchshare::heap {
 
 // Raise this with any change to the layout in this file, or to the encoding of a ticket.
-constexpr uint8_t kVersion = 6;
+constexpr uint8_t kVersion = 7;
 constexpr uint64_t kMagic = 0x6572'6168'7368'6374;
 
 constexpr uint32_t kMaxMembers = 2048;
@@ -44,6 +45,9 @@ constexpr uint32_t kMaxChunks = 1024;
 constexpr uint32_t kMaxSegments = 1 << 14;
 constexpr uint64_t kAlignment = 64;
 constexpr uint32_t kBins = 384;
+constexpr uint32_t kMaxTurns = 4096;
+// A queue with this `maxsize` is a Latest: it keeps only its newest message.
+constexpr uint32_t kKeepsNewest = UINT32_MAX;
 
 #ifdef TORCHSHARE_CRASH_POINTS
 void crash_point();  // The test build defines this, to kill the process before a chosen store.
@@ -114,7 +118,7 @@ struct List {
 
 struct alignas(64) Record {
   Cell<Kind> kind;          // truth
-  Cell<bool> keeps_unread;  // truth, of a channel: UNREAD spares its tickets, which may be loaded after it closes
+  Cell<bool> forwards;      // truth, of a channel or a queue: another heap has a stand-in for it (forwarding.cpp)
   Cell<uint16_t> segment;   // truth, of a block or a cooling range, as are its offset and size
   Cell<uint32_t> slack;     // truth, of a block: its size less the length that was asked for
   Cell<uint64_t> serial;    // truth
@@ -153,9 +157,11 @@ struct alignas(64) Record {
   // A channel has no range, so it reuses the fields of one.
   Cell<uint64_t>& inode() { return offset; }    // truth: of the receiving end; 0 for a child's start-up
   Cell<uint64_t>& last_look() { return size; }  // when /proc last showed an orphan's end to be open, or 0
-  Cell<uint16_t>& forwards() { return segment; }  // truth: another heap has a stand-in for it (forwarding.cpp)
-  // A queue has no range either. It uses forwards() as a channel does.
+  Cell<uint16_t>& keeps_unread() { return segment; }  // truth: UNREAD spares its tickets, even after it closes
+  // A queue has no range either.
   Cell<uint32_t>& maxsize() { return slack; }  // truth: 0 is no limit
+  Cell<uint16_t>& turn() { return segment; }   // a hint: where in `Header::turns` its turn is, or 0
+  Cell<uint16_t>& era() { return segment; }    // of a Latest: its version over 2^31, or one less than that
   // A ticket has no range either.
   Cell<uint16_t>& stager() { return segment; }  // truth: the member that it belongs to, or kPosted
   // Nothing refers to a cooling range, so its serial is free for another use.
@@ -180,12 +186,26 @@ struct Segment {
 // arguments, or for another family that forwards this heap's blocks. For Immortal, see DOUBT.
 enum class State : uint8_t { Free, Process, Seat, Immortal };
 
+// What a member is asleep for. Only `top` reads it.
+enum class Wait : uint8_t { Nothing, Lock, Message, Room, Version };
+
 // Each member has a cache line of its own, because every message that it sends changes its `staged` list.
 struct alignas(64) Member {
   Cell<State> state;  // truth
   Cell<bool> guest;   // It is of another family. This is only a hint, for deciding when guests may leave.
   Cell<Life> life;    // truth
   List staged;        // its tickets that are not posted yet
+  Cell<int32_t> pid;  // truth, as is its namespace: 0 until the process has written both, and for a seat
+  Cell<uint64_t> pid_namespace;
+  Cell<Wait> waits_for;
+  Cell<uint64_t> waits_on;  // the serial of a queue
+};
+
+// The claim of one waiting producer on the room of a queue (TURN in queue/queue.h). Any value is safe.
+struct Turn {
+  Cell<uint64_t> queue, owner;    // the queue's serial, and the waiting thread
+  Cell<uint32_t> since, renewed;  // when it began to wait, and when it last showed that it still does
+  Cell<uint32_t> wanted, from;    // how many slots it needs, and the queue's head when the turn began
 };
 
 struct Bins {
@@ -211,6 +231,8 @@ struct Header {
   Cell<uint64_t> max_bytes, max_idle_bytes;
   Cell<uint64_t> last_sweep;  // by milliseconds_now(), as are all times here
   Cell<bool> overdue;         // only a hint: freeing what the dead held left more memory idle than the limits allow
+  Cell<bool> draining;        // only a hint: a job has ended, so little is kept idle until memory is wanted again
+  Cell<uint64_t> last_ageing;
   uint64_t proc_device;       // identifies the mount of /proc that the heap's creator saw
 
   // Nearly every operation writes these fields, so they share one cache line with the lock.
@@ -229,11 +251,13 @@ struct Header {
   Cell<uint64_t> grown_since_sweep, grown_since_check, orphaned_since_sweep;
   Cell<uint64_t> last_look, look_duration;  // of the last search of /proc
   Cell<uint64_t> writer, last_write;        // the serial of the block that is being filled by write calls
+  Cell<uint64_t> period_start, least_idle;  // the fewest idle bytes since that time: so many were not reused
 
   alignas(64) Bins bins[2][2];  // by arena, then cold or warm
   Member members[kMaxMembers];
   Cell<uint64_t> chunk_offsets[kMaxChunks];  // truth
   Segment segments[kMaxSegments];
+  Turn turns[kMaxTurns];
 };
 
 }  // namespace torchshare::heap

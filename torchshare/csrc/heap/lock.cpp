@@ -42,8 +42,8 @@ bool SharedMutex::wait(uint64_t mine) {
     seen = word_.load(std::memory_order_relaxed);
     waited = seen == wanted ? waited + sleep : 0;
     if (waited == 0) continue;
-    if (!file_.lives(seen >> 1) && word_.compare_exchange_strong(seen, mine | kSleepers)) return true;
-    // A process that has closed the heap's descriptor cannot tell whether the owner died. It throws rather than hang.
+    if (!lives_(seen >> 1) && word_.compare_exchange_strong(seen, mine | kSleepers)) return true;
+    // A process that has closed the heap's descriptor may not see the owner's death. It throws rather than hang.
     if (!file_.intact() && (longest_wait_ = std::max(longest_wait_, waited)) > kBlindPatience) file_.require_intact();
   }
 }

@@ -2,9 +2,11 @@
 //
 // The lock is one word of the file: 0, or its owner's life (LIVENESS) and a bit that says that somebody may be
 // asleep. A waiter that finds the owner dead takes the lock over. No life is given twice, so a word that still
-// names a dead owner cannot have been unlocked and locked again in the meantime. Thread and process ids play no
-// part, because two PID namespaces give out the same ones.
+// names a dead owner cannot have been unlocked and locked again in the meantime. The word holds no thread or
+// process id, because two PID namespaces give out the same ones.
 #pragma once
+
+#include <functional>
 
 #include "file.h"
 #include "layout.h"
@@ -29,13 +31,16 @@ inline void relax() {
 // One process's handle on the lock. Only one of its threads at a time may use it.
 class SharedMutex {
  public:
-  SharedMutex(std::atomic<uint64_t>& word, const File& file) : word_(word), file_(file) {}
+  SharedMutex(std::atomic<uint64_t>& word, const File& file, std::function<bool(Life)> lives)
+      : word_(word), file_(file), lives_(std::move(lives)) {}
+
+  bool try_lock(Life life) {
+    uint64_t unlocked = 0;
+    return word_.compare_exchange_strong(unlocked, life << 1, std::memory_order_acquire);
+  }
 
   // Returns whether the last owner died with the lock in hand.
-  bool lock(Life life) {
-    uint64_t unlocked = 0;
-    return !word_.compare_exchange_strong(unlocked, life << 1, std::memory_order_acquire) && wait(life << 1);
-  }
+  bool lock(Life life) { return !try_lock(life) && wait(life << 1); }
 
   void unlock() noexcept {
     crash_point();
@@ -52,6 +57,7 @@ class SharedMutex {
 
   std::atomic<uint64_t>& word_;
   const File& file_;
+  const std::function<bool(Life)> lives_;
   uint64_t longest_wait_ = 0;  // the longest wait for one owner, in milliseconds, with the heap's descriptor closed
 };
 

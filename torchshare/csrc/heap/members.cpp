@@ -4,6 +4,8 @@
 #include <algorithm>
 
 #include "heap.h"
+#include "procfs.h"
+#include "watcher.h"
 
 namespace torchshare::heap {
 namespace {
@@ -21,6 +23,7 @@ std::vector<Heap*>& attached() {
 std::mutex& Heap::process_mutex() {
   static std::mutex* mutex = [] {
     attached();
+    Watcher::get();
     if (pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child) != 0) throw std::bad_alloc();
     return new std::mutex;
   }();
@@ -54,9 +57,10 @@ Heap::Heap(File file, bool guest)
       table_(file_),
       header_(table_.header()),
       space_(file_, table_),
-      mutex_(header_.lock, file_),
+      mutex_(header_.lock, file_, [this](Life life) { return lives(life); }),
       guest_(guest),
-      pid_(getpid()) {
+      pid_(getpid()),
+      pid_namespace_(pid_namespace()) {
   Lock lock(*this);
   if (header_.chunk_count == 0) table_.add_chunk();
   join();
@@ -64,6 +68,7 @@ Heap::Heap(File file, bool guest)
 }
 
 Heap::~Heap() {
+  if (watched_) unwatch();
   std::lock_guard lock(process_mutex());
   attached().erase(std::find(attached().begin(), attached().end(), this));
   anchor_ = Mapping();
@@ -90,7 +95,26 @@ Life Heap::life() {
   return life_;
 }
 
-void Heap::join() { me_ = claim_slot(State::Process, life_); }
+void Heap::join() {
+  me_ = claim_slot(State::Process, life_);
+  sign_in();
+}
+
+void Heap::sign_in() noexcept {
+  header_.members[me_].pid_namespace = pid_namespace_;
+  header_.members[me_].pid.publish(pid_);  // COMMIT
+}
+
+Heap::Waiting::Waiting(Heap& heap, Wait what, uint64_t queue)
+    : member_(heap.me_ == kNobody ? nullptr : &heap.header_.members[heap.me_]) {
+  if (!member_) return;
+  member_->waits_on = queue;
+  member_->waits_for = what;
+}
+
+Heap::Waiting::~Waiting() {
+  if (member_) member_->waits_for = Wait::Nothing;
+}
 
 uint32_t Heap::claim_slot(State state, Life life) {
   header_.joined_since_sweep += 1;
@@ -99,7 +123,9 @@ uint32_t Heap::claim_slot(State state, Life life) {
     Member& member = header_.members[number];
     if (member.state != State::Free) continue;
     header_.member_end = std::max<uint32_t>(header_.member_end, number + 1);
-    member.life = life;
+    member.pid = 0;
+    member.waits_for = Wait::Nothing;
+    member.life.publish(life);
     member.guest = guest_;
     member.state = state;  // COMMIT
     return number;
@@ -108,17 +134,31 @@ uint32_t Heap::claim_slot(State state, Life life) {
               " members, and this process would be one more. Run fewer processes at once.");
 }
 
+bool Heap::lives(const Member& member) const {
+  const int32_t pid = member.pid.observe();
+  const bool is_neighbour = pid != 0 && pid_namespace_ != 0 && member.pid_namespace == pid_namespace_;
+  return file_.lives(member.life) && !(is_neighbour && has_ended(pid));
+}
+
+// This needs no lock: a slot gets another life only after the one that it had has ended.
+bool Heap::lives(Life life) const {
+  for (uint32_t number = 0; number < header_.member_end; ++number) {
+    if (header_.members[number].life.observe() == life) return lives(header_.members[number]);
+  }
+  return file_.lives(life);
+}
+
 // Without the lock the answer is only a hint, because another process may take over the slot meanwhile.
 bool Heap::is_dead(uint32_t number) const {
   const Member& member = header_.members[number];
   // The state is read again after lives(), because a member can become immortal without taking the lock.
-  return member.state != State::Free && !file_.lives(member.life) && member.state != State::Immortal;
+  return member.state != State::Free && !lives(member) && member.state != State::Immortal;
 }
 
 bool Heap::has_family() const {
   for (uint32_t number = 0; number < header_.member_end; ++number) {
     const Member& member = header_.members[number];
-    if (number != me_ && member.state != State::Free && !member.guest && file_.lives(member.life)) return true;
+    if (number != me_ && member.state != State::Free && !member.guest && lives(member)) return true;
   }
   return false;
 }
@@ -128,6 +168,7 @@ bool Heap::reap_if_dead(uint32_t member) {
   space_.on_behalf_of_others([&] {
     for (const List& staged = header_.members[member].staged; staged.first != kNone;) drop_ticket(staged.first);
     table_.for_each_hold(member, [&](Index index) { remove_holder(member, index); });
+    space_.reap_cooling([&](Life cooler) { return cooler == header_.members[member].life; });
     space_.owe(header_.idle_bytes);  // The member may have died before it punched out what it owed.
   });
   header_.members[member].state = State::Free;  // COMMIT
@@ -174,6 +215,7 @@ void Heap::enter_child() noexcept {
 }
 
 void Heap::before_fork() noexcept {
+  Watcher::get().mutex.lock();
   process_mutex().lock();
   for (Heap* heap : attached()) heap->enter_child();
 }
@@ -184,6 +226,7 @@ void Heap::after_fork_in_parent() noexcept {
     heap->child_slot_ = kNobody;
   }
   process_mutex().unlock();
+  Watcher::get().mutex.unlock();
 }
 
 void Heap::after_fork_in_child() noexcept {
@@ -193,9 +236,11 @@ void Heap::after_fork_in_child() noexcept {
     heap->space_.forget_mapped();  // A child does not inherit the page tables of a shared mapping.
     heap->space_.take_debt();      // The parent pays the debt, so the child drops it.
     heap->pid_ = getpid();
+    heap->pid_namespace_ = pid_namespace();
     heap->me_ = std::exchange(heap->child_slot_, kNobody);
     heap->life_ = 0;
     if (heap->me_ == kNobody) continue;
+    heap->sign_in();
     heap->anchor_ = File::anchor(birth.description);
     if (heap->anchor_) {
       heap->life_ = birth.life;
@@ -204,6 +249,8 @@ void Heap::after_fork_in_child() noexcept {
     }
   }
   process_mutex().unlock();
+  Watcher::get().running = false;
+  Watcher::get().mutex.unlock();
 }
 
 }  // namespace torchshare::heap

@@ -2,7 +2,10 @@
 
 #include <dirent.h>
 #include <fcntl.h>
+#include <poll.h>
+#include <signal.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <sys/sysinfo.h>
 
 #include <algorithm>
@@ -20,6 +23,7 @@ namespace torchshare::heap {
 namespace {
 
 constexpr int kMostRounds = 16;
+constexpr long kPidfdOpen = 434;  // SYS_pidfd_open, which older headers lack
 
 // Set when this process lacks the descriptors or the memory to read /proc, which makes a search unreliable. It is not
 // set when another process has ended, or denies access to its entries.
@@ -158,6 +162,19 @@ Room memory_room() {
 uint64_t proc_device() {
   struct stat status;
   return stat("/proc", &status) == 0 ? status.st_dev : 0;
+}
+
+uint64_t pid_namespace() {
+  struct stat status;
+  return stat("/proc/self/ns/pid", &status) == 0 ? status.st_ino : 0;
+}
+
+bool has_ended(int32_t pid) {
+  if (kill(pid, 0) != 0 && errno == ESRCH) return true;
+  // A process keeps its pid until its parent waits for it. Its pidfd is readable before that.
+  const Descriptor process(syscall(kPidfdOpen, pid, 0));
+  pollfd end{process.get(), POLLIN, 0};
+  return process && poll(&end, 1, 0) == 1 && end.revents & POLLIN;
 }
 
 std::set<uint64_t> open_for_reading(std::set<uint64_t> inodes) {

@@ -19,6 +19,12 @@ Room memory_room();
 // namespace.
 uint64_t proc_device();
 
+// Returns a number that identifies this process's PID namespace, or 0 if that cannot be found out.
+uint64_t pid_namespace();
+
+// Whether the process with this pid, in the caller's namespace, has ended with all of its threads. False in doubt.
+bool has_ended(int32_t pid);
+
 // Takes the inodes of pipes and sockets, and returns those that any process in /proc has open for reading. Returns
 // all of them if this process lacks the descriptors or the memory to find out.
 std::set<uint64_t> open_for_reading(std::set<uint64_t> inodes);

@@ -9,8 +9,8 @@ namespace torchshare::heap {
 Index Heap::add_queue(uint32_t maxsize) {
   const Index index = table_.take();
   Record& queue = table_[index];
-  queue.keeps_unread = false;
-  queue.forwards() = false;
+  queue.turn() = 0;
+  queue.forwards = false;
   queue.maxsize() = maxsize;
   queue.window.head = 0;
   queue.window.tail = 0;
@@ -22,11 +22,14 @@ Index Heap::add_queue(uint32_t maxsize) {
   return index;
 }
 
-// Whether a posted ticket belongs to a message whose put never finished, or that has left its queue (OUTSIDE).
+// Whether a posted ticket belongs to a message whose put never finished, or that has left its queue (OUTSIDE). It first
+// finishes a publish that was cut short after its commit.
 bool Heap::is_outside_window(Index index) const {
   const Record& ticket = table_[index];
   if (ticket.place.role == Role::Loose) return false;
-  const auto& [head, tail] = table_[ticket.ticket.channel].window;
+  Record& queue = table_[ticket.ticket.channel];
+  auto& [head, tail] = queue.window;
+  if (queue.maxsize() == kKeepsNewest && tail - head > 1) head = tail - 1;  // NEWEST
   return ticket.place.number - head >= tail - head;
 }
 

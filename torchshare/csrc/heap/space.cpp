@@ -43,12 +43,15 @@ Index Space::find(Kind temperature, uint64_t size) const {
 Index Space::find_partly_warm(uint64_t size) const {
   if (size < kSmallestPartlyWarm) return kNone;
   const Bins& bins = header_.bins[kLarge][true];
-  uint32_t bin = bin_for(size);
-  while (bin > 0 && bins.lists[bin].first == kNone) --bin;
-  const Index warm = bins.lists[bin].first;
-  const Index next = warm == kNone ? kNone : Index(table_[warm].neighbours.next);
-  const bool fits = next != kNone && table_[next].kind == Kind::Cold && table_[warm].size + table_[next].size >= size;
-  return fits ? warm : kNone;
+  int tries = 0;
+  for (uint32_t bin = bin_for(size); bin > 0; --bin) {
+    for (Index warm = bins.lists[bin].first; warm != kNone; warm = table_[warm].peers.next) {
+      const Index next = table_[warm].neighbours.next;
+      if (next != kNone && table_[next].kind == Kind::Cold && table_[warm].size + table_[next].size >= size) return warm;
+      if (++tries == kTriesInBin) return kNone;
+    }
+  }
+  return kNone;
 }
 
 Index Space::add_free(Kind temperature, uint16_t segment, uint64_t offset, uint64_t size, Index before) {

@@ -11,6 +11,7 @@
 namespace torchshare::heap {
 
 constexpr uint64_t kSmallestLarge = 64 << 10;
+constexpr uint64_t kTimePerAgeing = 100;  // in milliseconds
 
 inline Arena arena_for(uint64_t size) { return size < kSmallestLarge ? kSmall : kLarge; }
 inline int log2_of(uint64_t value) { return 63 - __builtin_clzll(value); }
@@ -37,7 +38,7 @@ class Space {
 
   // A free range of that temperature with room for `size`, or kNone.
   Index find(Kind temperature, uint64_t size) const;
-  // The largest warm range, if it has room for `size` only together with the cold range after it.
+  // One of the largest warm ranges that has room for `size` only together with the cold range after it.
   Index find_partly_warm(uint64_t size) const;
   // Adds a segment with room for `size`, and returns its cold range.
   Index grow(uint64_t size);
@@ -51,6 +52,13 @@ class Space {
   // These add to the debt of the operation in progress.
   void owe(uint64_t bytes);
   void owe_all_idle();
+  // Owes the idle memory that nobody has reused for about a second. An operation calls it when it is time: after
+  // it has taken idle memory, or before it frees any. Asking for the time needs no lock.
+  void age();
+  bool is_time_to_age() const { return milliseconds_now() - header_.last_ageing >= kTimePerAgeing; }
+  // Called once a block of `size` bytes is carved, of which `cold` have no pages. As many idle bytes are then owed, so
+  // that the heap takes no more from the kernel while it has memory to give back.
+  void note_taken(uint64_t size, uint64_t cold);
   // Runs `take_back`, which frees memory that other processes left behind. This operation does not owe that memory,
   // so any debt that results is dropped, and the heap is marked as overdue for later operations to pay.
   template <class TakeBack>
@@ -68,7 +76,15 @@ class Space {
   Piece begin_cooling(Debt& debt, Life life);
   void end_cooling(Index range);
   // Makes a cooling range warm again if the process that was punching it out has died.
-  void reap_cooling();
+  template <class HasDied>
+  void reap_cooling(HasDied has_died) {
+    for (Index range = header_.cooling.first, next; range != kNone; range = next) {
+      next = table_[range].peers.next;
+      if (!has_died(Life(table_[range].cooler()))) continue;
+      table_.remove(header_.cooling, range);
+      free(range);
+    }
+  }
 
   // Chores are the punching and unmapping that wait until the heap's lock is free. These three methods need only the
   // process's mutex.
@@ -131,6 +147,7 @@ class Space {
   uint64_t retirements_ = 0;       // the header's count of retirements when `views_` was last brought up to date
   std::vector<Mapping> unwanted_;  // to be unmapped without the lock
   Debt debt_;
+  uint64_t cold_taken_ = 0;  // and not yet owed, since it is less than is worth punching out
 };
 
 }  // namespace torchshare::heap

@@ -1,7 +1,6 @@
 // Taking back what nobody gave back: the holds of the dead, and tickets that cannot be read any more (UNREAD).
 //
-// No thread does this in the background. Ordinary operations take turns at it, when some time has passed or
-// enough memory is at stake.
+// Ordinary operations take turns at this, when some time has passed or enough memory is at stake.
 #include <algorithm>
 
 #include "heap.h"
@@ -32,7 +31,20 @@ void Heap::sweep_if_due() {
   pay_overdue(kOverduePerOperation);
 }
 
+void Heap::age_if_due() {
+  if (!space_.is_time_to_age()) return;
+  Lock lock(*this);
+  space_.age();
+}
+
+void Heap::drain() {
+  Lock lock(*this);
+  header_.draining = true;
+  space_.owe(header_.idle_bytes);
+}
+
 void Heap::sweep(bool thorough) {
+  age_if_due();
   header_.last_sweep = milliseconds_now();
   take_back(thorough);
   clear_shelf(thorough);
@@ -57,7 +69,7 @@ void Heap::take_back(bool thorough) {
     Lock lock(*this);
     for (const uint32_t member : dead) reap_if_dead(member);
     lower_member_end();
-    space_.reap_cooling();
+    space_.reap_cooling([&](Life cooler) { return !file_.lives(cooler); });
     header_.grown_since_sweep = 0;
     header_.orphaned_since_sweep = 0;
   }
@@ -66,8 +78,8 @@ void Heap::take_back(bool thorough) {
 }
 
 bool Heap::orphaned(Index index) const {
-  const Record& record = table_[index];
-  return record.kind == Kind::Channel && record.holders == 0 && record.tickets == 0 && !record.keeps_unread;
+  Record& record = table_[index];
+  return record.kind == Kind::Channel && record.holders == 0 && record.tickets == 0 && !record.keeps_unread();
 }
 
 // Estimates the bytes that a channel's unread tickets pin. It stops at kWorthALookAtOnce, because a larger count

@@ -25,10 +25,12 @@ void Table::format(const File& file, uint64_t id) {
   header.file_size = kHeaderBytes;
   header.record_end = kNone + 1;
   header.last_sweep = milliseconds_now();
+  header.last_ageing = header.last_sweep;
+  header.period_start = header.last_sweep;
   header.proc_device = proc_device();
 }
 
-Table::Table(const File& file) : file_(file) {
+void Table::check_identity(const File& file) {
   Identity identity;
   if (!file.read(0, &identity, sizeof identity) || identity.magic != kMagic) {
     throw Error("this descriptor is not a torchshare heap.");
@@ -37,6 +39,10 @@ Table::Table(const File& file) : file_(file) {
     throw Error("the other process has a heap of version " + std::to_string(identity.version) + ", and this one reads " +
                 std::to_string(kVersion) + ". Install the same version of torchshare for both.");
   }
+}
+
+Table::Table(const File& file) : file_(file) {
+  check_identity(file);
   header_ = file.map(0, kHeaderBytes);
 }
 

@@ -12,7 +12,8 @@ namespace torchshare::heap {
 class Table {
  public:
   static void format(const File& file, uint64_t id);
-  // Throws unless `file` is a heap of this version.
+  // These two throw unless `file` is a heap of this version.
+  static void check_identity(const File& file);
   explicit Table(const File& file);
 
   Header& header() const { return *header_.as<Header>(); }

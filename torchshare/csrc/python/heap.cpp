@@ -7,6 +7,7 @@
 #include <algorithm>
 
 #include "../heap/heap.h"
+#include "../heap/inspection.h"
 
 namespace torchshare::python {
 namespace {
@@ -49,7 +50,7 @@ void visit_other_heaps(bool thorough) {
     auto* other = reinterpret_cast<HeapObject*>(value);
     try {
       const bool ended = other->heap->wind_down(thorough);
-      if (ended && !holds_a_block(other) && !other->heap->has_tickets()) unneeded.push_back(id);
+      if (ended && other->hold_count == 0 && !other->heap->has_tickets()) unneeded.push_back(id);
     } catch (const heap::Error&) {
       // A later visit tries again.
     }
@@ -83,13 +84,7 @@ PyObject* heap_allocate(HeapObject* self, PyObject* const* arguments, Py_ssize_t
   const uint64_t length = PyLong_AsUnsignedLongLong(arguments[0]);
   const void* source = PyErr_Occurred() ? nullptr : PyLong_AsVoidPtr(arguments[1]);
   if (PyErr_Occurred()) return nullptr;
-  return guarded([&] {
-    return new_block(self, length, [&](const heap::Allocation& allocation) {
-      const auto fill = [&] { self->heap->fill(allocation, source); };
-      const bool ready = !source && allocation.warm == length && allocation.mapped;
-      length >= kSmallestWithoutGil && !ready ? without_gil(fill) : fill();
-    });
-  });
+  return guarded([&] { return allocate(self, length, source); });
 }
 
 PyObject* heap_zeros(HeapObject* self, PyObject* number) {
@@ -202,9 +197,16 @@ PyObject* heap_can_punch(HeapObject* self, PyObject*) { return PyBool_FromLong(s
 
 PyObject* heap_in_use(HeapObject* self, PyObject*) { return PyBool_FromLong(holds_a_block(self)); }
 
-PyObject* heap_sweep(HeapObject* self, PyObject*) {
+PyObject* heap_sweep_and_drain(HeapObject* self, PyObject*) {
   return guarded([&] {
-    without_gil([&] { self->heap->sweep(false); });
+    without_gil([&] { self->heap->sweep(false), self->heap->drain(); });
+    Py_RETURN_NONE;
+  });
+}
+
+PyObject* heap_watch(HeapObject* self, PyObject*) {
+  return guarded([&] {
+    self->heap->watch();
     Py_RETURN_NONE;
   });
 }
@@ -262,6 +264,22 @@ PyObject* forget_abandoned(PyObject*, PyObject* thorough) {
   });
 }
 
+PyObject* inspect(PyObject*, PyObject* descriptor) {
+  return entry([&] {
+    const heap::Inspection found = heap::inspect(integer(descriptor));
+    const Owned processes(PyList_New(0)), channels(PyList_New(0));
+    for (const auto& [pid, pid_namespace, bytes, waits_for, waits_on, has_lock] : found.processes) {
+      const Owned row(Py_BuildValue("iKKiKi", pid, K(pid_namespace), K(bytes), int(waits_for), K(waits_on), has_lock));
+      check(PyList_Append(processes, row));
+    }
+    for (const auto& [serial, kind, bytes] : found.channels) {
+      check(PyList_Append(channels, Owned(Py_BuildValue("KsK", K(serial), kind, K(bytes)))));
+    }
+    return Py_BuildValue("KKKOO", K(found.used_bytes), K(found.idle_bytes), K(found.resident_bytes), processes.get(),
+                         channels.get());
+  });
+}
+
 PyObject* is_dumpable(PyObject*, PyObject*) { return PyBool_FromLong(prctl(PR_GET_DUMPABLE) == 1); }
 
 PyObject* origin(PyObject*, PyObject* bytes) {
@@ -287,7 +305,8 @@ PyMethodDef heap_methods[] = {
     method("trim", heap_trim, METH_NOARGS),
     method("can_punch", heap_can_punch, METH_NOARGS),
     method("in_use", heap_in_use, METH_NOARGS),
-    method("sweep", heap_sweep, METH_NOARGS),
+    method("sweep_and_drain", heap_sweep_and_drain, METH_NOARGS),
+    method("watch", heap_watch, METH_NOARGS),
     method("set_memory_check", heap_set_memory_check, METH_O),
     method("has_family", heap_has_family, METH_NOARGS),
     method("life", heap_life, METH_NOARGS),
@@ -308,12 +327,21 @@ PyMethodDef heap_functions[] = {
     method("create", create, METH_NOARGS),
     method("attach", attach, METH_VARARGS),
     method("forget_abandoned", forget_abandoned, METH_O),
+    method("inspect", inspect, METH_O),
     method("is_dumpable", is_dumpable, METH_NOARGS),
     method("origin", origin, METH_O),
     {},
 };
 
 }  // namespace
+
+PyObject* allocate(HeapObject* owner, uint64_t length, const void* source) {
+  return new_block(owner, length, [&](const heap::Allocation& allocation) {
+    const auto fill = [&] { owner->heap->fill(allocation, source); };
+    const bool ready = !source && allocation.warm == length && allocation.mapped;
+    length >= kSmallestWithoutGil && !ready ? without_gil(fill) : fill();
+  });
+}
 
 void after_release(HeapObject* heap) try {
   if (PyDict_Size(other_heaps) == 0) return;

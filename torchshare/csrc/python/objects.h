@@ -31,6 +31,9 @@ struct HoldObject {
 // Takes over `hold`. A record has one object in a process, however often it is held.
 PyObject* wrap(HeapObject* owner, const heap::Hold& hold);
 
+// A hold on a new block, with bytes copied from `source` unless that is null.
+PyObject* allocate(HeapObject* owner, uint64_t length, const void* source);
+
 // Called when a hold on `heap` has been dropped. Now and then it lets go of other families' heaps.
 void after_release(HeapObject* heap);
 

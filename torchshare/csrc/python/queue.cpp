@@ -1,13 +1,13 @@
-// A queue as a Python object. The Transport protocol in _channels/heap_queue.py documents it.
+// A queue or a Latest as a Python object. The protocols in _channels/heap_queue.py and latest.py document it.
 //
 // Each put and each get is one call. Signal handlers run in it only while it waits, and inside the Python code
-// that loads a message. A message whose get they interrupt is kept for the next get. So is the error of a
-// message that fails to load, if get_many has items to return first.
+// that loads a message. A message whose get they interrupt is kept for the next get.
 #include "pins.h"
 // Python.h comes first.
 #include <chrono>
 #include <cmath>
 #include <list>
+#include <memory>
 
 #include "../queue/queue.h"
 
@@ -17,25 +17,21 @@ namespace {
 // Below this a copy takes less time than handing the GIL over.
 constexpr uint64_t kSmallestPutWithoutGil = 256 << 10;
 
-// A message is dropped once this many of its loads were interrupted, so that it cannot hold up the others for ever.
-// Only a load that had run for kSlowLoad seconds counts, since a fast timer may interrupt a sound one any number of times.
-constexpr int kMostSlowLoads = 3;
-constexpr double kSlowLoad = 0.1;
-
 // A message that has left the queue.
 struct Arrival {
   Owned body;                // bytes, or a block, until it is loaded
   std::vector<Owned> holds;  // what the body names, until it is loaded
   Owned item, error;         // the load gives one of these
-  int slow_loads = 0;
+  Owned reload;              // a `Reload` of _channels/loading.py, once a load has been interrupted
 };
 
 struct QueueState {
-  queue::Queue queue;
   Owned hold;  // null once it is closed
-  Owned pickler, is_interrupt;
+  std::shared_ptr<queue::Queue> queue;
+  Owned pickler, loading;   // ForkingPickler, and the module _channels/loading.py
   std::list<Arrival> kept;  // taken by a get that did not deliver them
   heap::Life keeper = 0;    // A forked child has a copy of `kept`, but must not deliver it a second time.
+  int puts = 0;             // how many are under way
 };
 
 struct QueueObject {
@@ -51,10 +47,21 @@ PyTypeObject* queue_type;
   throw Raised();
 }
 
-// The result keeps the queue alive, should another thread close this object.
-Owned hold_of(const QueueState& state) {
+// A queue's record, which stays valid should another thread close or move the queue.
+struct Place {
+  Owned hold;
+  std::shared_ptr<queue::Queue> queue;
+  HeapObject* heap() const { return as_hold(hold)->heap; }
+};
+
+Place place_of(const QueueState& state) {
   if (!state.hold) Owned(PyErr_Format(PyExc_ValueError, "this torchshare.Queue is closed"));
-  return Owned::borrow(state.hold);
+  return {Owned::borrow(state.hold), state.queue};
+}
+
+void settle_at(QueueState& state, PyObject* hold) {
+  state.queue = std::make_shared<queue::Queue>(*as_hold(hold)->heap->heap, as_hold(hold)->hold.record);
+  state.hold = Owned::borrow(hold);
 }
 
 class Deadline {
@@ -68,15 +75,16 @@ class Deadline {
   static double now() { return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count(); }
   double seconds_left() const { return std::isfinite(end_) ? end_ - now() : end_; }
 
-  // Calls `attempt` until it succeeds, and `wait` in between. Raises `queue.<error>` when the time is up.
+  // Calls `attempt` until it succeeds, and `wait` in between. Returns false when the time is up.
   template <class Attempt, class Wait>
-  void retry(const QueueState& state, const char* error, Attempt attempt, Wait wait) const {
-    while (!attempt()) {
+  bool retry(const QueueState& state, Attempt attempt, Wait wait) const {
+    while (true) {
+      const Place place = place_of(state);
+      if (attempt(place)) return true;
       const double left = std::min(seconds_left(), 1.0);
-      if (left <= 0) raise_standard(error);
-      without_gil([&] { wait(uint64_t(std::ceil(left * 1e3))); });
+      if (left <= 0) return false;
+      without_gil([&] { wait(*place.queue, uint64_t(std::ceil(left * 1e3))); });
       check(PyErr_CheckSignals());
-      hold_of(state);
     }
   }
 
@@ -102,19 +110,40 @@ void post_foreign(const Pins& pins, HoldObject* queue) {
   }
 }
 
+// Waits for room for `count` messages until `attempt` succeeds. A producer that gives up ends its turn.
+template <class Attempt>
+void retry_for_room(const QueueState& state, size_t count, const Deadline& deadline, Attempt attempt) {
+  const uint64_t since = heap::milliseconds_now();
+  const auto wait = [&](queue::Queue& queue, uint64_t time) { queue.wait_for_room(count, time, since); };
+  const auto if_room = [&](const Place& place) { return place.queue->has_room(count) && attempt(place); };
+  const Place place = place_of(state);
+  try {
+    if (!deadline.retry(state, if_room, wait)) raise_standard("Full");
+  } catch (const Raised&) {
+    place.queue->end_turn();
+    throw;
+  }
+}
+
+// Runs `copy`, which copies so many bytes into the queue.
+template <class Copy>
+void copy_in(QueueState& state, uint64_t bytes, Copy copy) {
+  struct UnderWay {
+    int& count;
+    ~UnderWay() { count -= 1; }
+  } const put{state.puts += 1};
+  bytes < kSmallestPutWithoutGil ? copy() : without_gil(copy);
+}
+
 void put(QueueState& state, queue::Outgoing* messages, Pins* const* pins, size_t count, PyObject* timeout) {
-  const Owned hold = hold_of(state);
   uint64_t bytes = 0;
   for (size_t at = 0; at < count; ++at) bytes += messages[at].length;
-  const auto attempt = [&] {
-    if (!state.queue.has_room(count)) return false;
-    for (size_t at = 0; at < count; ++at) post_foreign(*pins[at], as_hold(hold));
+  retry_for_room(state, count, Deadline(timeout), [&](const Place& place) {
+    for (size_t at = 0; at < count; ++at) post_foreign(*pins[at], as_hold(place.hold));
     bool done = false;
-    const auto try_put = [&] { done = state.queue.try_put(messages, count); };
-    bytes < kSmallestPutWithoutGil ? try_put() : without_gil(try_put);
+    copy_in(state, bytes, [&] { done = place.queue->try_put(messages, count); });
     return done;
-  };
-  Deadline(timeout).retry(state, "Full", attempt, [&](uint64_t time) { state.queue.wait_for_room(count, time); });
+  });
   for (size_t at = 0; at < count; ++at) pins[at]->commit();
 }
 
@@ -148,12 +177,8 @@ PyObject* queue_put_many(QueueObject* self, PyObject* const* arguments, Py_ssize
 PyObject* queue_wait_for_room(QueueObject* self, PyObject* const* arguments, Py_ssize_t count) {
   return entry([&] {
     expect_arguments(count, 2);
-    QueueState& state = *self->state;
-    const Owned hold = hold_of(state);
-    const size_t wanted = integer(arguments[0]);
-    const auto wait = [&](uint64_t time) { state.queue.wait_for_room(wanted, time); };
     const Deadline deadline(arguments[1]);
-    deadline.retry(state, "Full", [&] { return state.queue.has_room(wanted); }, wait);
+    retry_for_room(*self->state, integer(arguments[0]), deadline, [](const Place&) { return true; });
     return arguments[1] == Py_None ? Py_NewRef(Py_None) : PyFloat_FromDouble(deadline.seconds_left());
   });
 }
@@ -165,11 +190,7 @@ std::list<Arrival>& kept_by(QueueState& state, HeapObject* heap) {
   return state.kept;
 }
 
-// Adds the next message to `taken`. False if there is none.
-bool take(QueueState& state, HeapObject* heap, std::list<Arrival>& taken) {
-  if (auto& kept = kept_by(state, heap); !kept.empty()) return taken.splice(taken.end(), kept, kept.begin()), true;
-  queue::Incoming message;
-  if (!state.queue.try_get(message)) return false;
+Arrival arrival_of(HeapObject* heap, const queue::Incoming& message) {
   Arrival arrival;
   arrival.holds.reserve(message.pinned.size());
   for (const auto& [hold, ticket] : message.pinned) {
@@ -177,18 +198,46 @@ bool take(QueueState& state, HeapObject* heap, std::list<Arrival>& taken) {
   }
   arrival.body = message.bytes.empty() ? Owned::borrow(arrival.holds[message.body])
                                        : Owned(PyBytes_FromStringAndSize(message.bytes.data(), message.bytes.size()));
-  taken.push_back(std::move(arrival));
+  return arrival;
+}
+
+// Adds the next message to `taken`. False if there is none.
+bool take(QueueState& state, const Place& place, std::list<Arrival>& taken) {
+  if (auto& kept = kept_by(state, place.heap()); !kept.empty()) {
+    return taken.splice(taken.end(), kept, kept.begin()), true;
+  }
+  queue::Incoming message;
+  if (!place.queue->try_get(message)) return false;
+  taken.push_back(arrival_of(place.heap(), message));
   return true;
 }
 
 // Like take(), for a get that has items to return. If the heap fails, the message stays in the queue, and the next get
 // meets the failure.
-bool take_another(QueueState& state, HeapObject* heap, std::list<Arrival>& taken) {
+bool take_another(QueueState& state, std::list<Arrival>& taken) {
   try {
-    return take(state, heap, taken);
+    return state.hold && take(state, place_of(state), taken);
   } catch (const std::exception&) {
     return false;
   }
+}
+
+// Makes a message that has failed to load the queue's first again. Returns false if the heap has no room for that.
+bool put_back(QueueState& state, const Arrival& arrival) try {
+  if (!state.hold || !state.kept.empty()) return false;
+  const Place place = place_of(state);
+  const Buffer body(arrival.body, PyBUF_SIMPLE);
+  Pins pins({});
+  for (const Owned& hold : arrival.holds) {
+    if (hold.get() != arrival.body.get()) pins.pin(as_hold(hold));
+  }
+  queue::Outgoing message{body.bytes(), body.length(), pins.tickets().data(), pins.tickets().size()};
+  post_foreign(pins, as_hold(place.hold));
+  place.queue->put_back(message);
+  pins.commit();
+  return true;
+} catch (const std::exception&) {
+  return false;
 }
 
 Owned catch_error() {
@@ -206,38 +255,30 @@ Owned catch_error() {
   throw Raised();
 }
 
-// The warning has no registry, so Python shows it each time. If a signal handler cuts it short, the message stays.
-void drop_last_with_warning(std::list<Arrival>& taken) {
-  const Owned category = attribute(Owned(PyImport_ImportModule("torchshare.errors")), NAME("TorchShareWarning"));
-  const std::string text = "An item of a torchshare.Queue is dropped, since a signal handler has interrupted its load " +
-                           std::to_string(kMostSlowLoads) + " times. Give get() more time, or make the item quicker to load.";
-  const int status = PyErr_WarnExplicit(category, text.c_str(), "torchshare.Queue", 0, "torchshare", nullptr);
-  if (status == 0 || PyErr_ExceptionMatches(category)) taken.pop_back();
-  check(status);
-}
-
-// Gives the last of `taken` its item or its error. Raises only if the load is interrupted.
-void load_last(const QueueState& state, std::list<Arrival>& taken) {
-  Arrival& arrival = taken.back();
-  if (!arrival.body) return;
-  const double start = Deadline::now();
-  if (PyObject* item = PyObject_CallMethodObjArgs(state.pickler, NAME("loads"), arrival.body.get(), nullptr)) {
+// Gives the message its item or its error. Raises only if the load is interrupted.
+void load(const QueueState& state, Arrival& arrival) {
+  if (arrival.item || arrival.error) return;
+  if (arrival.reload) {
+    const Owned outcome = call(arrival.reload);
+    const bool failed = PyTuple_GetItem(outcome, 1) != Py_None;
+    (failed ? arrival.error : arrival.item) = Owned::borrow(PyTuple_GetItem(outcome, failed));
+  } else if (PyObject* item = PyObject_CallMethodObjArgs(state.pickler, NAME("loads"), arrival.body.get(), nullptr)) {
     arrival.item = Owned(item);
   } else {
-    const bool was_slow = Deadline::now() - start >= kSlowLoad;
     Owned error = catch_error();
-    if (is_true(call(state.is_interrupt, error))) {
-      if (was_slow && ++arrival.slow_loads >= kMostSlowLoads) drop_last_with_warning(taken);
-      raise_again(error);
-    }
+    arrival.reload = call_method(state.loading, NAME("Reload"), arrival.body);
+    if (is_true(call_method(state.loading, NAME("is_interrupt"), error))) raise_again(error);
     arrival.error = std::move(error);
   }
+  if (!arrival.item) return;
   arrival.body = Owned();
   arrival.holds.clear();
 }
 
 // Puts the arrivals from `first` on in front of those that are kept for the next get.
-void keep(QueueState& state, HeapObject* heap, std::list<Arrival>& taken, std::list<Arrival>::iterator first) {
+void keep(QueueState& state, std::list<Arrival>& taken, std::list<Arrival>::iterator first) {
+  if (!state.hold) return;
+  HeapObject* heap = as_hold(state.hold)->heap;
   auto& kept = kept_by(state, heap);
   state.keeper = heap->heap->life();
   kept.splice(kept.begin(), taken, first, taken.end());
@@ -246,26 +287,30 @@ void keep(QueueState& state, HeapObject* heap, std::list<Arrival>& taken, std::l
 // Takes and loads at least one message, and returns what `result` makes of them.
 template <class Result>
 PyObject* get(QueueState& state, size_t most, PyObject* timeout, Result result) {
-  const Owned hold = hold_of(state);
-  HeapObject* heap = as_hold(hold)->heap;
   std::list<Arrival> taken;
   try {
-    const auto wait = [&](uint64_t time) { state.queue.wait_for_message(time); };
-    Deadline(timeout).retry(state, "Empty", [&] { return take(state, heap, taken); }, wait);
+    const auto wait = [](queue::Queue& queue, uint64_t time) { queue.wait_for_message(time); };
+    const auto attempt = [&](const Place& place) { return take(state, place, taken); };
+    if (!Deadline(timeout).retry(state, attempt, wait)) raise_standard("Empty");
     // It takes one at a time, so that those behind a message that fails stay in the queue.
-    if (most > 1) most = std::min<size_t>(most, 1 + state.kept.size() + state.queue.size());
+    if (most > 1 && state.hold) most = std::min<size_t>(most, 1 + state.kept.size() + state.queue->size());
     do {
-      load_last(state, taken);
+      load(state, taken.back());
       check(PyErr_CheckSignals());
-    } while (taken.back().item && taken.size() < most && take_another(state, heap, taken));
-    if (taken.front().error) raise_again(std::exchange(taken, {}).front().error);
-    if (taken.back().error) keep(state, heap, taken, std::prev(taken.end()));
+    } while (taken.back().item && taken.size() < most && take_another(state, taken));
+    if (taken.front().error) {
+      call_method(state.loading, NAME("give_up"), taken.front().body);
+      raise_again(std::exchange(taken, {}).front().error);
+    }
+    if (taken.back().error) {
+      put_back(state, taken.back()) ? taken.pop_back() : keep(state, taken, std::prev(taken.end()));
+    }
     return result(taken).release();
   } catch (const Raised&) {
   } catch (const std::exception&) {
     guarded([]() -> PyObject* { throw; });
   }
-  if (!taken.empty()) keep(state, heap, taken, taken.begin());
+  if (!taken.empty()) keep(state, taken, taken.begin());
   return nullptr;
 }
 
@@ -284,24 +329,74 @@ PyObject* queue_get_many(QueueObject* self, PyObject* const* arguments, Py_ssize
   });
 }
 
+// Latest
+
+PyObject* queue_publish(QueueObject* self, PyObject* given) {
+  return entry([&] {
+    const Owned data = attribute(given, NAME("data")), owner = attribute(given, NAME("pins"));
+    const Place place = place_of(*self->state);
+    Pins& pins = as_pins(owner);
+    queue::Outgoing message = outgoing(data, pins);
+    post_foreign(pins, as_hold(place.hold));
+    copy_in(*self->state, message.length, [&] { place.queue->publish(message); });
+    pins.commit();
+    return PyLong_FromUnsignedLongLong(message.version);
+  });
+}
+
+PyObject* queue_peek(QueueObject* self, PyObject*) {
+  return entry([&] {
+    const Place place = place_of(*self->state);
+    queue::Incoming message;
+    const uint64_t version = place.queue->peek(message);
+    const Arrival arrival = arrival_of(place.heap(), message);
+    const Owned holds(PyList_New(0));
+    for (const Owned& hold : arrival.holds) check(PyList_Append(holds, hold));
+    return tuple_of(Owned(PyLong_FromUnsignedLongLong(version)), arrival.body, holds).release();
+  });
+}
+
+PyObject* queue_version(QueueObject* self, PyObject*) {
+  return entry([&] { return PyLong_FromUnsignedLongLong(place_of(*self->state).queue->version()); });
+}
+
+PyObject* queue_wait_for_version(QueueObject* self, PyObject* const* arguments, Py_ssize_t count) {
+  return entry([&] {
+    expect_arguments(count, 2);
+    const uint64_t above = integer(arguments[0]);
+    const auto wait = [&](queue::Queue& queue, uint64_t time) { queue.wait_for_version(above, time); };
+    const auto is_there = [&](const Place& place) { return place.queue->version() > above; };
+    return PyBool_FromLong(Deadline(arguments[1]).retry(*self->state, is_there, wait));
+  });
+}
+
 // The rest
 
 PyObject* queue_size(QueueObject* self, PyObject*) {
   return entry([&] {
-    const Owned hold = hold_of(*self->state);
-    return PyLong_FromSize_t(self->state->queue.size() + kept_by(*self->state, as_hold(hold)->heap).size());
+    const Place place = place_of(*self->state);
+    return PyLong_FromSize_t(place.queue->size() + kept_by(*self->state, place.heap()).size());
   });
 }
 
 PyObject* queue_is_full(QueueObject* self, PyObject*) {
-  return entry([&] {
-    const Owned hold = hold_of(*self->state);
-    return PyBool_FromLong(!self->state->queue.has_room(1));
-  });
+  return entry([&] { return PyBool_FromLong(!place_of(*self->state).queue->has_room(1)); });
 }
 
 PyObject* queue_hold(QueueObject* self, PyObject*) {
-  return entry([&] { return hold_of(*self->state).release(); });
+  return entry([&] { return place_of(*self->state).hold.release(); });
+}
+
+PyObject* queue_move(QueueObject* self, PyObject* target) {
+  return entry([&] {
+    QueueState& state = *self->state;
+    const Place old = place_of(state);
+    auto* heap = reinterpret_cast<HeapObject*>(target);
+    if (!heap->guest || heap == old.heap() || state.puts != 0 || !state.kept.empty()) Py_RETURN_FALSE;
+    if (!old.heap()->heap->alone(as_hold(old.hold)->hold.record.index, false) || old.queue->size() != 0) Py_RETURN_FALSE;
+    settle_at(state, Owned(wrap(heap, queue::Queue::create(*heap->heap, old.queue->maxsize()))));
+    Py_RETURN_TRUE;
+  });
 }
 
 PyObject* queue_close(QueueObject* self, PyObject*) {
@@ -337,11 +432,10 @@ PyObject* create_queue(PyObject*, PyObject* const* arguments, Py_ssize_t count) 
 PyObject* open_queue(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
   return entry([&] {
     expect_arguments(count, 3);
-    const HoldObject* hold = as_hold(arguments[0]);
     Owned self(object(make<QueueObject>(queue_type)));
-    reinterpret_cast<QueueObject*>(self.get())->state =
-        new QueueState{{*hold->heap->heap, hold->hold.record}, Owned::borrow(arguments[0]),
-                       Owned::borrow(arguments[1]), Owned::borrow(arguments[2]), {}};
+    QueueState* state = new QueueState{{}, {}, Owned::borrow(arguments[1]), Owned::borrow(arguments[2]), {}};
+    reinterpret_cast<QueueObject*>(self.get())->state = state;
+    settle_at(*state, arguments[0]);
     return self.release();
   });
 }
@@ -352,6 +446,11 @@ PyMethodDef queue_methods[] = {
     method("wait_for_room", queue_wait_for_room, METH_FASTCALL),
     method("get", queue_get, METH_O),
     method("get_many", queue_get_many, METH_FASTCALL),
+    method("publish", queue_publish, METH_O),
+    method("peek", queue_peek, METH_NOARGS),
+    method("version", queue_version, METH_NOARGS),
+    method("wait_for_version", queue_wait_for_version, METH_FASTCALL),
+    method("move", queue_move, METH_O),
     method("size", queue_size, METH_NOARGS),
     method("is_full", queue_is_full, METH_NOARGS),
     method("hold", queue_hold, METH_NOARGS),
@@ -372,7 +471,9 @@ int add_queue(PyObject* module) {
   constexpr unsigned kFlags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION | Py_TPFLAGS_HAVE_GC;
   PyType_Spec spec{"torchshare._native.Queue", sizeof(QueueObject), 0, kFlags, queue_slots};
   queue_type = reinterpret_cast<PyTypeObject*>(PyType_FromSpec(&spec));
-  return queue_type && PyModule_AddType(module, queue_type) == 0 ? PyModule_AddFunctions(module, queue_functions) : -1;
+  const bool added = queue_type && PyModule_AddType(module, queue_type) == 0 &&
+                     PyModule_AddIntConstant(module, "KEEPS_NEWEST", heap::kKeepsNewest) == 0;
+  return added ? PyModule_AddFunctions(module, queue_functions) : -1;
 }
 
 }  // namespace torchshare::python

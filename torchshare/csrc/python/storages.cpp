@@ -78,12 +78,12 @@ void copy(heap::Heap& heap, const heap::Allocation& allocation, PyObject* storag
 }
 
 // Returns the block, or nothing if the storage has changed meanwhile.
-Owned try_to_move(HeapObject* heap, PyObject* storage, PyObject* attributes, PyObject* tensor) {
+Owned try_to_move(HeapObject* heap, PyObject* storage, PyObject* attributes, PyObject* tensor, PyObject* old_block) {
   // Asking torch gives a storage that is copied on write its own memory.
   char* address = reinterpret_cast<char*>(integer(call(torch().data_ptr, storage)));
   const uint64_t length = integer(call(torch().nbytes, storage));
   if (length == 0 || !address) return Owned::borrow(Py_None);
-  if (block_in(attributes, storage)) return {};
+  if (block_in(attributes, storage) != old_block) return {};
   const heap::Allocation allocation = heap->heap->allocate(length);
   Owned block(wrap(heap, allocation.hold));
   const Owned other = new_storage(as_hold(block));
@@ -102,18 +102,28 @@ Owned try_to_move(HeapObject* heap, PyObject* storage, PyObject* attributes, PyO
   const Owned dropped = earlier ? Owned::borrow(earlier) : Owned();
   if (kept) check(PyDict_SetItem(attributes, NAME("_torchshare_kept"), kept));
   call(torch().swap, storage, other);
+  if (old_block) Py_CLEAR(as_hold(old_block)->wrapper);
   tie(as_hold(block), attributes, std::move(reference));
   if (alone && earlier) check(PyDict_DelItem(attributes, NAME("_torchshare_kept")));
   return block;
+}
+
+// What is put into another family's queue must lie in that queue's heap, to live for as long as the queue needs it. So
+// a storage leaves the block that it has, unless another process, message or array would notice.
+bool should_leave(HoldObject* block, HeapObject* heap, PyObject* storage, PyObject* tensor) {
+  return heap->guest && block->heap != heap && tensor != Py_None && is_only_user(tensor, storage) &&
+         block->heap->heap->alone(block->hold.record.index, false);
 }
 
 Owned move_in(HeapObject* heap, PyObject* storage, PyObject* tensor, bool even_if_shared) {
   const Owned attributes = attributes_of(storage);
   while (true) {
     while (is_moving(storage)) without_gil([] { std::this_thread::sleep_for(std::chrono::microseconds(100)); });
-    if (PyObject* block = block_in(attributes, storage)) return Owned::borrow(block);
-    if (!even_if_shared && is_true(call(torch().is_shared, storage))) return Owned::borrow(Py_None);
-    if (Owned block = try_to_move(heap, storage, attributes, tensor)) return block;
+    PyObject* found = block_in(attributes, storage);
+    Owned old_block = found ? Owned::borrow(found) : Owned();
+    if (found && !should_leave(as_hold(found), heap, storage, tensor)) return old_block;
+    if (!found && !even_if_shared && is_true(call(torch().is_shared, storage))) return Owned::borrow(Py_None);
+    if (Owned block = try_to_move(heap, storage, attributes, tensor, old_block)) return block;
   }
 }
 
@@ -137,6 +147,27 @@ PyObject* storage_of(PyObject*, PyObject* block) {
       if (Owned storage = storage_now(as_hold(block)); storage != Py_None) return storage.release();
       if (Owned storage = new_storage(as_hold(block)); adopt(as_hold(block), storage)) return storage.release();
     }
+  });
+}
+
+PyObject* empty_tensor(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
+  return entry([&] {
+    expect_arguments(count, 3);
+    auto* heap = reinterpret_cast<HeapObject*>(arguments[0]);
+    PyObject *type = PyDict_GetItem(torch().dlpack_types, arguments[1]), *shape = arguments[2];
+    check(PyTuple_Size(shape));
+    if (!type || PyTuple_Size(shape) > Form::kMostDimensions) Py_RETURN_NONE;
+    Form form{integer(PyTuple_GetItem(type, 0)), integer(PyTuple_GetItem(type, 1)), 0, PyTuple_Size(shape), {}, {}};
+    int64_t length = form.bits / 8;
+    for (int at = form.dimensions - 1; at >= 0; --at) {
+      form.strides[at] = length / (form.bits / 8);
+      form.sizes[at] = integer(PyTuple_GetItem(shape, at));
+      if (form.sizes[at] <= 0 || __builtin_mul_overflow(length, form.sizes[at], &length)) Py_RETURN_NONE;
+    }
+    const Owned block(allocate(heap, length, nullptr));
+    Owned tensor = tensor_over(as_hold(block), form);
+    adopt(as_hold(block), call(torch().untyped_storage, tensor));
+    return tensor.release();
   });
 }
 
@@ -212,6 +243,7 @@ PyMethodDef storage_functions[] = {
     method("move", move_function, METH_FASTCALL),
     method("block_of", block_of, METH_O),
     method("storage_of", storage_of, METH_O),
+    method("empty_tensor", empty_tensor, METH_FASTCALL),
     method("first_tensor", first_tensor, METH_FASTCALL),
     method("read_view", read_view, METH_O),
     method("leave_block", leave_block, METH_FASTCALL),

@@ -38,33 +38,46 @@ uint32_t Queue::size() const {
   }
 }
 
-bool Queue::try_put(Outgoing* messages, size_t count) {
-  if (!has_room(count)) return false;
+// `era` is read first, and is at most one behind. So the count lies less than 2^32 above the era's start.
+uint64_t Queue::version() const {
+  const uint64_t start = uint64_t(record_.era().observe()) << 31;
+  return start + uint32_t(record_.window.tail.observe() - start) - 1;
+}
+
+bool Queue::try_put(Outgoing* messages, size_t count) { return has_room(count) && add(messages, count, Place::Last); }
+
+void Queue::put_back(Outgoing& message) { add(&message, 1, Place::First); }
+
+uint64_t Queue::publish(Outgoing& message) { return add(&message, 1, Place::Only), message.version; }
+
+bool Queue::add(Outgoing* messages, size_t count, Place place) {
   heap_.sweep_if_due();
+  heap_.age_if_due();
   bool done;
   try {
-    done = copy_and_append(messages, count);
+    done = copy_and_commit(messages, count, place);
   } catch (const std::exception&) {
     drop_bodies(messages, count);
     throw;
   }
+  if (done && place == Place::Last) end_turn();
   done ? ring_bells() : drop_bodies(messages, count);
   return done;
 }
 
 // Short bodies are copied with the lock held, up to kLongestShortBody bytes each time it is taken. So a few short
 // messages take the lock only once. A long body, or one that no idle memory has room for, is copied without the lock.
-bool Queue::copy_and_append(Outgoing* messages, size_t count) {
+bool Queue::copy_and_commit(Outgoing* messages, size_t count, Place place) {
   for (size_t copied = 0;;) {
     uint64_t bytes = 0;
     {
       Heap::Lock lock(heap_);
-      if (!has_room(count)) return false;
+      if (place == Place::Last && !has_room(count)) return false;
       for (; copied < count && bytes + messages[copied].length <= kLongestShortBody; ++copied) {
         if ((messages[copied].body = copy_at_once(messages[copied])) == kNone) break;
         bytes += messages[copied].length;
       }
-      if (copied == count) return append(messages, count), true;
+      if (copied == count) return commit(messages, count, place), true;
     }
     if (bytes != 0) continue;
     messages[copied].body = copy_slowly(messages[copied]);
@@ -105,52 +118,91 @@ void Queue::drop_bodies(Outgoing* messages, size_t count) {
 }
 
 // Nothing in here can fail, so only a death leaves tickets outside the window.
-void Queue::append(const Outgoing* messages, size_t count) {
-  uint32_t tail = record_.window.tail;
-  for (const Outgoing* message = messages; message != messages + count; ++message, ++tail) {
-    number(message->body, tail, Role::Body);
-    for (const heap::Ticket* ticket = message->tickets; ticket != message->tickets + message->ticket_count; ++ticket) {
-      if (heap_.is_staged(*ticket)) number(ticket->self.index, tail, Role::Named);
-    }
+void Queue::commit(Outgoing* messages, size_t count, Place place) {
+  auto& [head, tail] = record_.window;
+  if (place == Place::First) {
+    number(messages[0], head - 1, place);
+    return head.publish(head - 1);  // BACK
   }
-  record_.window.tail.publish(tail);  // PUT
+  for (size_t at = 0; at < count; ++at) number(messages[at], tail + at, place);
+  tail.publish(tail + count);  // PUT
+  if (place == Place::Only) {
+    if (size() > 1) drop_first();  // NEWEST
+    messages[0].version = version();
+    record_.era().publish((version() + 1) >> 31);
+  }
 }
 
-void Queue::number(Index index, uint32_t number, Role role) {
+void Queue::number(const Outgoing& message, uint32_t given, Place place) {
+  number(message.body, given, Role::Body, place);
+  for (const heap::Ticket* ticket = message.tickets; ticket != message.tickets + message.ticket_count; ++ticket) {
+    if (heap_.is_staged(*ticket)) number(ticket->self.index, given, Role::Named, place);
+  }
+}
+
+void Queue::number(Index index, uint32_t number, Role role, Place place) {
   Record& ticket = heap_.table_[index];
   heap_.table_.remove(*heap_.list_of_ticket(index), index);
   ticket.place.number = number;
   ticket.place.role = role;
   ticket.ticket.channel = index_;
   ticket.stager() = heap::kPosted;
-  heap_.table_.append(record_.messages, index);
+  place == Place::First ? heap_.table_.push(record_.messages, index) : heap_.table_.append(record_.messages, index);
 }
 
-bool Queue::try_get(Incoming& message) {
+// If `read` throws, this releases the holds that it has given to the message.
+template <class Read>
+void Queue::read_or_release(Incoming& message, Read read) {
   heap_.sweep_if_due();
+  heap_.age_if_due();
   try {
-    if (size() == 0 || !take_first(message)) return false;
+    read();
   } catch (const std::exception&) {
     for (const auto& pinned : std::exchange(message, {}).pinned) heap_.release(pinned.hold.record.index);
     throw;
   }
-  ring_bells();
-  return true;
+}
+
+bool Queue::try_get(Incoming& message) {
+  bool taken;
+  read_or_release(message, [&] { taken = size() != 0 && take_first(message); });
+  if (taken) ring_bells();
+  return taken;
+}
+
+uint64_t Queue::peek(Incoming& message) {
+  uint64_t found;
+  read_or_release(message, [&] {
+    Heap::Lock lock(heap_);
+    receive_first(message);
+    found = version();
+  });
+  return found;
 }
 
 bool Queue::take_first(Incoming& message) {
   Heap::Lock lock(heap_);
-  const uint32_t head = record_.window.head;
-  if (head == record_.window.tail) return false;
+  if (size() == 0) return false;
+  receive_first(message);
+  drop_first();
+  return true;
+}
+
+void Queue::receive_first(Incoming& message) {
   heap_.make_ready_to_hold();
   const heap::Table& table = heap_.table_;
-  const auto is_first = [&](Index ticket) { return ticket != kNone && table[ticket].place.number == head; };
-  for (Index ticket = record_.messages.first; is_first(ticket); ticket = table[ticket].peers.next) {
+  const uint32_t head = record_.window.head;
+  Index ticket = record_.messages.first;
+  for (; ticket != kNone && table[ticket].place.number == head; ticket = table[ticket].peers.next) {
     receive(ticket, message);
   }
+}
+
+void Queue::drop_first() {
+  const uint32_t head = record_.window.head;
   record_.window.head.publish(head + 1);  // GET
-  while (is_first(record_.messages.first)) heap_.drop_ticket(record_.messages.first);
-  return true;
+  const heap::List& list = record_.messages;
+  while (list.first != kNone && heap_.table_[list.first].place.number == head) heap_.drop_ticket(list.first);
 }
 
 void Queue::receive(Index index, Incoming& message) {
