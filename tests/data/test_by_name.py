@@ -223,7 +223,7 @@ def _interrupted_at(name, owner, attribute, error):
 
     signal.signal(signal.SIGUSR1, handler)
     with pytest.MonkeyPatch.context() as patch, pytest.raises(error) as caught:
-        patch.setattr(f"{owner}.{attribute}", lambda *_: signal.raise_signal(signal.SIGUSR1))
+        patch.setattr(f"{owner}.{attribute}", lambda *_, **__: signal.raise_signal(signal.SIGUSR1))
         per_host(_build, name=name)
     return caught.type
 

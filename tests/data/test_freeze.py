@@ -9,6 +9,7 @@ import decimal
 import enum
 import fractions
 import io
+import multiprocessing
 import os
 import pathlib
 import pickle
@@ -194,6 +195,31 @@ def test_a_model_is_an_item_like_any_other():
     got = freeze([model])[0]
     assert got[1].weight is got[0].weight and got[0].weight.is_leaf and got[0].weight.requires_grad
     assert torch.equal(got[:2](torch.ones(2)), model[:2](torch.ones(2))) and got(torch.ones(2)).shape == (1,)
+
+
+def test_each_item_keeps_its_hooks_and_no_other_items():
+    def model_adding(number):
+        model = torch.nn.Linear(1, 1)
+        model.register_forward_hook(lambda module, inputs, output: output * 0 + number + module.bias * 0)
+        model.weight.register_hook(lambda gradient: gradient + number)
+        return model
+
+    frozen = freeze([bytes(1 << 20), *map(model_adding, range(3))])
+    for number, model in enumerate(frozen[1:]):
+        (output := model(torch.ones(1))).backward()
+        assert output.item() == model.weight.grad.item() == number and not model.weight.is_shared()
+
+
+def test_an_item_holds_no_shared_memory_and_leaves_its_tensors_alone():
+    sparse, inner = torch.eye(2).to_sparse(), [freeze([1]), freeze({"a": 2}), freeze(np.arange(9))[:2]]
+    before = settled().tickets
+    frozen = freeze([[sparse, *inner]])
+    for _ in range(2):
+        assert list(map(type, frozen[0])) == [torch.Tensor, list, dict, np.ndarray]
+    assert not sparse.is_shared() and not frozen[0][0].is_shared() and settled().tickets == before
+    for live in torchshare.Queue(), multiprocessing.Pipe()[0], multiprocessing.Lock():
+        with pytest.raises(TorchShareError, match="item 0"):
+            freeze([live])
 
 
 def test_a_non_leaf_tensor_is_refused_as_on_a_channel():

@@ -10,41 +10,68 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from .._compat.torch_names import LAZY, DisableTorchFunctionSubclass
-from .._reducers import Reduced, attributes
+from .._pickling import Reduced
+from .._pickling.message import Message, Route, Rules
+from .._pickling.namespaces import has_name, lookup
+from .._pickling.pickler import Pickler, dump
+from .._pickling.script import MAIN
+from .._reducers import storage as storages
 from .._reducers import tensor as tensors
-from .._reducers.plain import has_name, lookup
 
 # The classes and functions of the script that the items refer to, by their module and their name. They travel
 # with the frozen data, since a process that has not run the script cannot import them.
 Definitions = dict[tuple[str, str], Any]
 
-_SCRIPT = ("__main__", "__mp_main__")
 _NO_MODULE = ""  # Stands for the module of a definition that cannot be found under its own name.
 
 
-class Encoder(pickle.Pickler):
-    """Writes each item as a pickle of its own."""
+class Frozen:
+    """A frozen container. An item holds no shared memory, so inside one this is stored as plain data."""
 
-    def __init__(self, file: io.BytesIO) -> None:
+    def __copy__(self) -> Any:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Any:
+        return self
+
+
+def _reduce_storage(storage: UntypedStorage) -> Reduced:
+    if storage.device.type == "meta":
+        return storages.make_unshared, (storage.nbytes(), "meta")
+    copy = storage.cpu()
+    if copy.nbytes() and not copy.data_ptr():
+        raise pickle.PicklingError(
+            "This tensor has a size but no memory behind it. Restore its storage first."
+        )
+    return make_private_storage, (_bytes_at(copy.data_ptr(), copy.nbytes()), _name_of(storage.device))
+
+
+def make_private_storage(data: bytes, device: Any) -> UntypedStorage:
+    storage = storages.make_copy(data)
+    return storage if device is None else UntypedStorage(len(data), device=_device_of(device)).copy_(storage)
+
+
+# An item refers to nothing that lives in a process, just as a message to another host does not.
+ROUTE = Route(remote=True, copy_storage=_reduce_storage)
+
+
+class _ItemRules(Rules):
+    protocol = 5
+    reducers = types.MappingProxyType({UntypedStorage: _reduce_storage})
+
+    def __init__(self) -> None:
         self.definitions: Definitions = {}
-        super().__init__(file, 5)
 
-    def encode(self, item: object) -> None:
-        self.dump(item)
-        # The memo is replaced, not cleared. clear_memo() would keep its table at the size that the largest
-        # item needed, and wipe that whole table after every item.
-        self.memo = {}
-
-    def reducer_override(self, obj: Any) -> Any:
-        if isinstance(obj, type | types.FunctionType) and obj.__module__ in _SCRIPT:
+    def override(self, obj: Any) -> Any:
+        if isinstance(obj, type | types.FunctionType) and obj.__module__ in MAIN:
             return self._reduce_definition(obj)
         if isinstance(obj, Tensor) and type(obj) not in copyreg.dispatch_table:
             with DisableTorchFunctionSubclass():
-                return _reduce_tensor(obj)
-        return NotImplemented
+                return _reduce_dense(obj) if _is_dense(obj) else NotImplemented
+        return obj.__reduce__() if isinstance(obj, Frozen) else NotImplemented
 
     def _reduce_definition(self, obj: Any) -> Any:
         if has_name(obj):
@@ -55,6 +82,30 @@ class Encoder(pickle.Pickler):
             self.definitions[_NO_MODULE, str(id(obj))] = obj
             return find_definition, (_NO_MODULE, str(id(obj)))
         return NotImplemented
+
+
+class Encoder:
+    """Appends each item to a file, as a pickle of its own."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        self._file, self._rules = file, _ItemRules()
+        self.definitions = self._rules.definitions
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self._message = Message(ROUTE)
+        self._message.rules = self._rules
+        self._pickler = Pickler(self._file, self._message)
+        self._fields = len(vars(self._message))
+
+    def encode(self, item: object) -> None:
+        dump(item, self._message, self._pickler, self._file)
+        if len(vars(self._message)) != self._fields:  # A reducer has left notes about this item's objects.
+            self._start_afresh()
+        else:
+            # The memo is replaced, not cleared. clear_memo() would keep its table at the size that the
+            # largest item needed, and wipe that whole table after every item.
+            self._pickler.memo = {}
 
 
 def find_definition(module: str, name: str) -> Any:
@@ -86,34 +137,52 @@ class _Unpickler(pickle.Unpickler):
         return super().find_class(module, name) if found is None else found
 
 
-def _reduce_tensor(tensor: Tensor) -> Any:
-    """Reduce a dense CPU tensor to the bytes of its own elements. Other kinds are left to pickle.
-
-    Torch's own pickle is slow to load, and holds the whole storage even if the tensor is one row of it.
-    """
-    tensors.refuse_non_leaf(tensor)
+def _is_dense(tensor: Tensor) -> bool:
     cls = type(tensor)
     if tensors.reduces_itself(cls) or cls.__torch_dispatch__ is not Tensor.__torch_dispatch__:
-        return NotImplemented
-    special = tensor.is_quantized or tensor.is_nested or tensor.layout != torch.strided or not tensor.is_cpu
-    if special or tensor._backward_hooks or isinstance(tensor, LAZY):
-        return NotImplemented
-    state = tensor.__getstate__()
-    if cls is Tensor and not state:
-        return _reduce_data(tensor, tensor.requires_grad)
-    arguments = *_reduce_data(tensor, False), cls, tensor.requires_grad, False, False, ()
-    return tensors.make_tensor, arguments, state, None, None, attributes.set_state
+        return False
+    special = tensor.is_quantized or tensor.is_nested or tensor.is_meta or isinstance(tensor, LAZY)
+    return tensor.layout == torch.strided and not special
 
 
-def _reduce_data(tensor: Tensor, requires_grad: bool) -> Reduced:
-    copy = tensor.detach().resolve_conj().resolve_neg().clone()
-    data = bytes((ctypes.c_char * copy.nbytes).from_address(copy.data_ptr()))
-    return make_private_tensor, (data, copy.dtype, tuple(copy.shape), copy.stride(), requires_grad)
+def _reduce_dense(tensor: Tensor) -> Any:
+    """Stores the tensor's own elements, where a message has the whole storage even for one row of it."""
+    make, (_, _, cls, requires_grad, *rest), state, *setting = tensors.reduce_with_state(tensor)
+    raw = tensor.detach()
+    torch._C._set_conj(raw, False)
+    torch._C._set_neg(raw, False)
+    copy = raw.to("cpu", copy=True)
+    data = _bytes_at(copy.data_ptr(), copy.nbytes)
+    own = make_private_tensor, (data, copy.dtype, tuple(copy.shape), copy.stride(), _name_of(tensor.device))
+    if cls is Tensor and not (requires_grad or any(rest) or any(state)):
+        return own  # This loads faster.
+    return make, (*own, cls, requires_grad, *rest), state, *setting
 
 
 def make_private_tensor(
-    data: bytes, dtype: torch.dtype, shape: tuple[int, ...], stride: tuple[int, ...], requires_grad: bool
+    data: bytes, dtype: torch.dtype, shape: tuple[int, ...], stride: tuple[int, ...], device: Any
 ) -> Tensor:
-    tensor = torch.empty_strided(shape, stride, dtype=dtype, device="cpu", requires_grad=requires_grad)
+    tensor = torch.empty_strided(shape, stride, dtype=dtype, device="cpu")
     ctypes.memmove(tensor.data_ptr(), data, len(data))
-    return tensor
+    return tensor if device is None else tensor.to(_device_of(device))
+
+
+def _bytes_at(address: int, length: int) -> bytes:
+    return bytes((ctypes.c_char * length).from_address(address))
+
+
+def _name_of(device: torch.device) -> Any:
+    """Names a device so that another process finds it. The CPU is None."""
+    if device.type != "cuda":
+        return None if device.type == "cpu" else str(device)
+    from .._cuda import gpus
+
+    return gpus.name_of(device.index)
+
+
+def _device_of(name: Any) -> torch.device:
+    if isinstance(name, str):
+        return torch.device(name)
+    from .._cuda import gpus
+
+    return gpus.device_of(name)

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import io
 import mmap
 import multiprocessing
 import os
@@ -37,10 +38,8 @@ from joblib.externals.loky import process_executor
 from .. import _config
 from .._channels import routes, sending
 from .._heap import family
-from .._pickling.message import Route
-from .._reducers import Reduced
-from .._reducers.callables.by_value import ByValue
-from .._reducers.table import table_for
+from .._pickling import Reduced
+from .._pickling.message import Route, Rules
 from .._system import forks, interrupts
 
 # Loky pickles a task's exception itself. The script's exception classes come back as the same classes only
@@ -54,20 +53,19 @@ _IDLE_TIMEOUT_S = 300  # as in joblib's default backend
 _PARENT_CHECK_S = 0.5
 
 
-class _Pickler(cloudpickle.Pickler):
-    """Pickles data with torchshare's reducers, and functions and classes by cloudpickle's rules.
+class _ByCloudpickle(Rules):
+    """Sends functions and classes as cloudpickle does, since loky's workers never run the script."""
 
-    Loky's workers never run the script, so they cannot import what it defines.
-    """
+    reducers = cloudpickle.Pickler._dispatch_table
 
-    def __init__(self, file: Any, protocol: int) -> None:
-        self.dispatch_table = table = table_for(protocol)
-        table.by_value = True
-        table.update(cloudpickle.Pickler._dispatch_table)
-        super().__init__(file, protocol)
+    def __init__(self) -> None:
+        self._reduce_definition = cloudpickle.Pickler(io.BytesIO(), self.protocol).reducer_override
 
-    def reducer_override(self, obj: Any) -> Any:
-        return _reduce_if_mapped(obj) or super().reducer_override(obj)
+    def sends_by_value(self, definition: Any) -> bool:
+        return True
+
+    def override(self, obj: Any) -> Any:
+        return _reduce_if_mapped(obj) or self._reduce_definition(obj)
 
 
 def _reduce_if_mapped(array: Any) -> Reduced | None:
@@ -99,13 +97,13 @@ def make_mapped(file: tuple[Any, ...], cls: Any, shape: Any, dtype: Any, offset:
 
 def _encode(route: Route, obj: object) -> bytes:
     """If the bytes are never loaded, their tensors are freed with the route's channel."""
-    message = sending.encode(ByValue(obj, _Pickler), route)
+    message = sending.encode(obj, route, _ByCloudpickle())
     message.commit()
     return message.data
 
 
 def _run(route: Route, task: bytes) -> bytes:
-    return _encode(route, pickle.loads(task)())
+    return _encode(route._replace(outlive_sender=True), pickle.loads(task)())
 
 
 class _Invitation:

@@ -16,17 +16,19 @@ from typing import Any
 
 import numpy
 
-from .._reducers import Reduced
-from .._reducers.callables.by_value import ByValue
+from .._pickling import Reduced
+from .._pickling.by_value import ByValue
+from .._pickling.pickler import Inside
 from .._reducers.frozen import Memory
 from .._system import progress
 from .hashing import NeverEqual, NoStableHash, stable_hash
+from .items import Frozen
 from .sequence import FrozenSequence, Writer
 
 _ENTRY_BYTES = 8
 
 
-class FrozenMapping(Mapping[Any, Any]):
+class FrozenMapping(Frozen, Mapping[Any, Any]):
     """A read-only dict in shared memory, from `freeze`. Each access decodes a private copy of the value."""
 
     def __init__(self, keys: FrozenSequence, values: FrozenSequence, index: Memory, blank: Any) -> None:
@@ -95,12 +97,6 @@ class FrozenMapping(Mapping[Any, Any]):
     def __repr__(self) -> str:
         return f"<frozen mapping of {len(self):,} items>"
 
-    def __copy__(self) -> FrozenMapping:
-        return self
-
-    def __deepcopy__(self, memo: object) -> FrozenMapping:
-        return self
-
     def __reduce__(self) -> Reduced:
         """Ordinary pickling, as for a file, gives a dict, which loads without torchshare."""
         make = (dict, ()) if self._blank is None else (copy.copy, (self._blank,))
@@ -142,7 +138,7 @@ class _Items(ItemsView[Any, Any]):
 
 
 def _reduce(frozen: FrozenMapping) -> Reduced:
-    blank = None if frozen._blank is None else ByValue(frozen._blank)  # Its factory may be a lambda.
+    blank = None if frozen._blank is None else Inside(frozen._blank, ByValue())  # It may hold a lambda.
     return FrozenMapping, (frozen._keys, frozen._values, frozen._index, blank)
 
 

@@ -91,7 +91,8 @@ def _build_and_send(build: Callable[[], _T], receivers: list[int], parcels: cont
     waiting = list(receivers)
     try:
         result = build()
-        taken = snapshot.take(result)  # Even with no receiver, this moves its tensors to shared memory.
+        # Even with no receiver, this moves the result's tensors to shared memory.
+        taken = snapshot.take(result, for_others=bool(receivers))
         while waiting:
             parcel = parcels.enter_context(snapshot.packed(taken))
             dist.send_object_list([parcel], waiting.pop())

@@ -18,9 +18,10 @@ from typing import Any, NamedTuple
 import numpy
 
 from .._diagnose import add_path
+from .._pickling import Reduced
+from .._pickling.by_value import ByValue
 from .._pickling.message import Message
-from .._reducers import Reduced
-from .._reducers.callables.by_value import ByValue
+from .._pickling.pickler import Inside
 from .._reducers.frozen import Memory
 from .._system import interrupts, progress
 from ..errors import TorchShareError
@@ -39,7 +40,7 @@ class Chunk(NamedTuple):
     length: int  # in items
 
 
-class FrozenSequence(Sequence[Any]):
+class FrozenSequence(items.Frozen, Sequence[Any]):
     """A read-only list in shared memory, from `freeze`. Each access decodes a private copy of the item."""
 
     def __init__(self, chunks: list[Chunk], definitions: items.Definitions, positions: range) -> None:
@@ -78,12 +79,6 @@ class FrozenSequence(Sequence[Any]):
     def __repr__(self) -> str:
         return f"<frozen sequence of {len(self):,} items>"
 
-    def __copy__(self) -> FrozenSequence:
-        return self
-
-    def __deepcopy__(self, memo: object) -> FrozenSequence:
-        return self
-
     def __reduce__(self) -> Reduced:
         """Ordinary pickling, as for a file, gives a plain list, which loads without torchshare."""
         return list, (), None, iter(self)
@@ -96,7 +91,7 @@ def _views_of(chunk: Chunk, first: int) -> tuple[int, memoryview, memoryview]:
 
 def _reduce(frozen: FrozenSequence) -> Reduced:
     # The definitions may have come from another script than the one that the receiver has run.
-    definitions: Any = ByValue(frozen._definitions) if frozen._definitions else {}
+    definitions: Any = Inside(frozen._definitions, ByValue()) if frozen._definitions else {}
     return FrozenSequence, (frozen._chunks, definitions, frozen._positions)
 
 
@@ -129,7 +124,7 @@ class Writer:
             raise
         except Exception as error:
             interrupts.reraise(error)
-            add_path(error, item, Message(), f"data[{place!r}]")
+            add_path(error, item, Message(items.ROUTE), f"data[{place!r}]")
             what = self._label.format(place)
             raise TorchShareError(
                 f"freeze() cannot pickle {what}: {type(error).__name__}: {error}"
@@ -151,6 +146,7 @@ class Writer:
         self._pickles.seek(0)
         self._pickles.readinto(target[split:].data)
         self._pickles.seek(0)
+        self._pickles.truncate()
         del self._offsets[1:]
         self._chunks.append(Chunk(memory, length))
         self._written += size

@@ -18,9 +18,9 @@ from torch import UntypedStorage
 
 from .._channels import sending
 from .._heap import storages
-from .._pickling.message import Message, Route
-from .._reducers import Reduced
-from .._reducers.callables.by_value import ByValue
+from .._pickling import Reduced
+from .._pickling.by_value import ByValue
+from .._pickling.message import SKIPPED, Message, Route, current
 from .._reducers.frozen import Memory
 from .._system import forks, interrupts
 
@@ -47,27 +47,39 @@ class Snapshot(NamedTuple):
             _loading.reset(token)
 
 
-def take(value: object) -> Snapshot:
+class _Listing(ByValue):
+    """The rules that list a value's storages and connections, in place of pickling them."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.parts: list[Any] = []
+        self.reducers = {**ByValue.reducers, **dict.fromkeys((UntypedStorage, *ENDS), self._reduce_part)}
+
+    def _reduce_part(self, part: Any) -> Reduced:
+        return current().effect(self._list, part, instead=SKIPPED)
+
+    def _list(self, part: Any) -> Reduced:
+        self.parts.append(part.share_memory_() if _device_of(part) == "cpu" else part)
+        return make_part, (len(self.parts) - 1,)
+
+
+def _device_of(part: Any) -> str | None:
+    return part.device.type if type(part) is UntypedStorage else None
+
+
+def take(value: object, *, for_others: bool = True) -> Snapshot:
     """Take a snapshot of `value`, which moves its tensors to shared memory."""
-    from .._reducers.callables.code import ValuePickler
-
-    parts: list[Any] = []
-
-    def reduce_part(part: Any) -> Reduced:
-        is_on_cpu = type(part) is UntypedStorage and part.device.type == "cpu"
-        parts.append(part.share_memory_() if is_on_cpu else part)
-        return make_part, (len(parts) - 1,)
-
-    def make_pickler(file: Any, protocol: int) -> ValuePickler:
-        pickler = ValuePickler(file, protocol, {})
-        pickler.dispatch_table.update(dict.fromkeys((UntypedStorage, *ENDS), reduce_part))
-        return pickler
-
-    encoded = sending.encode(ByValue(value, make_pickler), Route())
+    rules = _Listing()
+    encoded = sending.encode(value, Route(outlive_sender=True), rules, root="value")
     try:
-        parts += map(storages.storage_of, encoded.pins.holds() if encoded.pins else ())
+        parts = [*rules.parts, *map(storages.storage_of, encoded.pins.holds() if encoded.pins else ())]
     finally:
         encoded.cancel()
+        rules.parts = []  # The rules refer to themselves, and would keep the parts until they are collected.
+    if for_others and (on_gpu := [part for part in parts if _device_of(part) == "cuda"]):
+        from .._cuda import move
+
+        move.move_where_possible(on_gpu)  # Torch's GPU memory ends with its maker, and cannot be passed on.
     message = Memory.allocate(len(encoded.data))
     message.shared()[:] = memoryview(encoded.data)
     return Snapshot(message, parts)

@@ -1,7 +1,4 @@
-"""Patches for Tensor and Module.
-
-They share sparse and wrapper tensors, keep them shared, and warn of a hook that is registered twice.
-"""
+"""Patches for Tensor and Module, which share sparse and wrapper tensors, and keep them shared."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -15,7 +12,6 @@ from .._compat.layouts import SPARSE, buffers
 from .._compat.torch_names import has_torch_function_unary
 from .._heap import storages
 from .._reducers import storage, wrapper
-from .._reducers.callables import hooks
 from .._sparse import steps as sparse_step
 from .installation import Action, Feature, Patch, Undo
 
@@ -97,18 +93,6 @@ def watch_arrived_buffers(stock: Method) -> Method:
     return __setstate__
 
 
-def register_hook(table: str) -> Callable[[Method], Method]:
-    def replace(stock: Method) -> Method:
-        def register(self: Tensor, hook: Any, *args: Any, **kwargs: Any) -> Any:
-            if not has_torch_function_unary(self):
-                hooks.warn_if_arrived(getattr(self, table), hook)
-            return stock(self, hook, *args, **kwargs)
-
-        return register
-
-    return replace
-
-
 def _resize_by_method() -> Undo:
     """Make the operator `resize_storage_bytes_` call the patched `UntypedStorage.resize_`.
 
@@ -147,17 +131,6 @@ FEATURES = [
             Patch("torch", "Tensor.share_memory_", share_memory),
             Patch("torch", "Tensor.is_shared", is_shared),
             Patch("torch.nn", "Module.share_memory", share_module),
-        ],
-    ),
-    Feature(
-        "repeated hooks",
-        [
-            Patch("torch", "Tensor.register_hook", register_hook("_backward_hooks")),
-            Patch(
-                "torch",
-                "Tensor.register_post_accumulate_grad_hook",
-                register_hook("_post_accumulate_grad_hooks"),
-            ),
         ],
     ),
 ]

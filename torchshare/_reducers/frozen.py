@@ -7,7 +7,6 @@ stays in the process that made it. Any other process, a forked child too, sees t
 import functools
 import sys
 import weakref
-from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import numpy
@@ -17,9 +16,10 @@ from torch.multiprocessing import get_sharing_strategy
 
 from .._heap import api, storages
 from .._heap.private_pages import PrivatePages
-from .._pickling import message as _message
+from .._pickling import Reduced
+from .._pickling.kinds import registered
+from .._pickling.message import current
 from .._system import forks
-from . import Reduced
 
 # An array of these classes is nothing but its data, so a view describes it in full.
 ARRAY_CLASSES = (numpy.ndarray, numpy.recarray, numpy.matrix)
@@ -91,8 +91,7 @@ def make_memory(storage: UntypedStorage, strategy: str) -> Memory:
     return _memories.get(storage.data_ptr()) or Memory(storage, strategy)
 
 
-# This is ForkingPickler.register, except that `import torchshare` does not fail if that table is gone.
-getattr(ForkingPickler, "_extra_reducers", {})[Memory] = reduce_memory
+registered[Memory] = reduce_memory
 
 
 def is_writable(array: numpy.ndarray) -> bool:
@@ -113,7 +112,7 @@ def memory_of(array: numpy.ndarray) -> Memory | None:
 def reduce_if_frozen(array: numpy.ndarray) -> Reduced | None:
     memory = memory_of(array)
     # Another host gets a copy of the view alone, not of all the memory.
-    if memory is None or type(array) not in ARRAY_CLASSES or _message.current().route.remote:
+    if memory is None or type(array) not in ARRAY_CLASSES or current().route.remote:
         return None
     offset = array.__array_interface__["data"][0] - memory.address if array.size else 0
     return make_view, (memory, type(array), array.shape, array.dtype, offset, array.strides)
@@ -146,10 +145,10 @@ def make_arrow_buffer(memory: Memory, offset: int, length: int) -> Any:
 @functools.cache
 def _register_arrow(buffer_class: type, pandas_module: Any) -> None:
     """These classes get their reducers only now, since most programs never import them."""
-    ForkingPickler.register(buffer_class, reduce_arrow_buffer)
+    registered[buffer_class] = reduce_arrow_buffer
     classes = [pandas_module.ArrowExtensionArray] if pandas_module else []
     for cls in classes:
-        ForkingPickler.register(cls, reduce_arrow_column)
+        registered[cls] = reduce_arrow_column
         classes += cls.__subclasses__()
 
 
@@ -159,18 +158,18 @@ def span_of(buffer: Any) -> _Span | None:
 
 
 def reduce_arrow_buffer(buffer: Any) -> Any:
-    message = _message.current()
+    message = current()
     if (span := span_of(buffer)) is None or message.route.remote:
-        return buffer.__reduce_ex__(getattr(message.table, "protocol", 4))
+        return buffer.__reduce_ex__(message.protocol)
     return make_arrow_buffer, (span.memory, span.address - span.memory.address, buffer.size)
 
 
 def reduce_arrow_column(column: Any) -> Any:
     """Pandas' own pickling joins the column's chunks, which copies them even if there is just one."""
-    message = _message.current()
+    message = current()
     buffers = (buffer for chunk in column.__arrow_array__().chunks for buffer in chunk.buffers())
     if message.route.remote or not any(buffer is not None and span_of(buffer) for buffer in buffers):
-        return column.__reduce_ex__(getattr(message.table, "protocol", 4))
+        return column.__reduce_ex__(message.protocol)
     return make_arrow_column, (type(column), {**vars(column), "_cache": {}})
 
 
