@@ -147,16 +147,19 @@ def _is_dense(tensor: Tensor) -> bool:
 
 def _reduce_dense(tensor: Tensor) -> Any:
     """Stores the tensor's own elements, where a message has the whole storage even for one row of it."""
-    make, (_, _, cls, requires_grad, *rest), state, *setting = tensors.reduce_with_state(tensor)
+    if type(tensor) is Tensor and not (tensor.requires_grad or vars(tensor)):
+        return _reduce_elements(tensor.resolve_conj().resolve_neg())  # the quick way
+    make, (_, _, *identity), *state = tensors.reduce_with_state(tensor)
     raw = tensor.detach()
     torch._C._set_conj(raw, False)
     torch._C._set_neg(raw, False)
-    copy = raw.to("cpu", copy=True)
+    return make, (*_reduce_elements(raw), *identity), *state
+
+
+def _reduce_elements(tensor: Tensor) -> Reduced:
+    copy = tensor.to("cpu", copy=True)
     data = _bytes_at(copy.data_ptr(), copy.nbytes)
-    own = make_private_tensor, (data, copy.dtype, tuple(copy.shape), copy.stride(), _name_of(tensor.device))
-    if cls is Tensor and not (requires_grad or any(rest) or any(state)):
-        return own  # This loads faster.
-    return make, (*own, cls, requires_grad, *rest), state, *setting
+    return make_private_tensor, (data, copy.dtype, tuple(copy.shape), copy.stride(), _name_of(tensor.device))
 
 
 def make_private_tensor(

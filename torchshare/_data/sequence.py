@@ -20,7 +20,7 @@ import numpy
 from .._diagnose import add_path
 from .._pickling import Reduced
 from .._pickling.by_value import ByValue
-from .._pickling.message import Message
+from .._pickling.message import Message, current
 from .._pickling.pickler import Inside
 from .._reducers.frozen import Memory
 from .._system import interrupts, progress
@@ -90,8 +90,10 @@ def _views_of(chunk: Chunk, first: int) -> tuple[int, memoryview, memoryview]:
 
 
 def _reduce(frozen: FrozenSequence) -> Reduced:
-    # The definitions may have come from another script than the one that the receiver has run.
-    definitions: Any = Inside(frozen._definitions, ByValue()) if frozen._definitions else {}
+    definitions: Any = frozen._definitions
+    if not all(map(current().rules.sends_by_value, definitions.values())):
+        # They may have come from another script than the one that the receiver has run.
+        definitions = Inside(definitions, ByValue())
     return FrozenSequence, (frozen._chunks, definitions, frozen._positions)
 
 
