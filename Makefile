@@ -3,6 +3,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 # The environments of test-versions. Each is made in this folder, unless it is there already.
 ENVS ?= .venv-versions
+# The environment of test-cuda-build. Point it to one that has requirements/cuda.txt to save 3 GB of downloads.
+CUDA_ENV ?= $(ENVS)/cuda
 VERSIONS ?= 2.6 2.8 2.10 2.14
 SUITES ?= $(addprefix tests/,channels heap reducers pickling diagnose patches sparse system training cuda compat docs)
 # Tests spend much of their time waiting for processes, so three workers keep two cores busy.
@@ -11,7 +13,7 @@ PYTEST := -m pytest -n 3 --dist loadfile --no-loadscope-reorder
 COMPILE := -m compileall -q torchshare tests/support.py benchmarks
 NATIVE := $(shell find torchshare/csrc -type f)
 
-.PHONY: demo test test-all test-cuda test-fallback test-gpu test-versions test-install lint bench soak dist clean
+.PHONY: demo test test-all test-cuda test-cuda-build test-fallback test-gpu test-versions test-install lint bench soak dist clean
 
 demo: .venv/.built
 	$(BIN)/python examples/text_classifier.py $(ARGS)
@@ -23,9 +25,15 @@ test: .venv/.built .venv/.test
 test-all: test
 	$(BIN)/python $(PYTEST) --ignore tests/install -m slow $(ARGS)
 
-# The product's CUDA code against the simulated driver. Needs no GPU.
+# The CUDA tests that need only the simulated driver. `make test` runs them too.
 test-cuda: .venv/.built .venv/.test
 	$(BIN)/python -m pytest tests/cuda $(ARGS)
+
+# Torch's CUDA build on a stand-in for the CUDA runtime: all that test-gpu runs, and then every CUDA test. Needs
+# Linux and 5 GB of disk, and no GPU.
+test-cuda-build: $(CUDA_ENV)/.ready
+	$(CUDA_ENV)/bin/python tests/cuda/stand_in/run.py -u tests/cuda/on_hardware.py
+	$(CUDA_ENV)/bin/python tests/cuda/stand_in/run.py -m pytest tests/cuda $(ARGS)
 
 # The same features on torch's transport.
 test-fallback: .venv/.built .venv/.test
@@ -87,6 +95,11 @@ clean:
 	rm -f torchshare/*.so
 	$(BIN)/pip install --verbose --no-deps --editable . > .venv/build.log 2>&1 || { cat .venv/build.log; false; }
 	[ "$$(uname)" != Linux ] || ls torchshare/_native*.so > /dev/null || { cat .venv/build.log; false; }
+	touch $@
+
+$(CUDA_ENV)/.ready: requirements/cuda.txt requirements/runner.txt
+	[ -x $(@D)/bin/python ] || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet -r requirements/cuda.txt
 	touch $@
 
 .PRECIOUS: $(ENVS)/torch-%/.ready

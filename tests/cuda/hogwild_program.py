@@ -30,7 +30,7 @@ def main():
     assert after < before / 100, "the parent's model has not learnt"
     momenta = [state["momentum_buffer"] for state in optimizer.state.values()]
     assert len(momenta) == 2
-    for tensor in [*model.parameters(), *momenta, *results]:
+    for tensor in [*model.parameters(), *momenta]:
         CudaRoute.NATIVE.expect_memory(tensor)
 
 

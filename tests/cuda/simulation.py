@@ -1,7 +1,12 @@
-"""Builds the simulated driver, and runs tests against it."""
+"""Builds the simulated driver, and runs tests against it.
+
+Tests that make CUDA tensors also need torch's CUDA build and the stand-in runtime. `make test-cuda-build`
+provides both, and those tests are skipped elsewhere.
+"""
 
 import ctypes
 import functools
+import gc
 import multiprocessing
 import os
 import re
@@ -17,7 +22,7 @@ from tests.support import run_command
 from torchshare._commands.selftest.cuda.harness import Peer
 from torchshare._cuda import driver as _driver
 
-from . import host_torch
+from .stand_in import run as stand_in
 
 TORCH = Path(torch.__file__).parent
 SOURCES = Path(__file__).parent / "simulator"
@@ -25,7 +30,8 @@ OUT_OF_MEMORY, DEINITIALIZED, NOT_SUPPORTED, UNKNOWN = 2, 4, 801, 999
 
 _library = None
 
-needs_host_torch = pytest.mark.skipif(not host_torch.POSSIBLE, reason="needs a CPU build of torch")
+ON_STAND_IN = sys.platform == "linux" and hasattr(ctypes.CDLL(None), "standInBytes")
+needs_stand_in = pytest.mark.skipif(not ON_STAND_IN, reason="run by `make test-cuda-build`")
 
 
 def cuda_headers():
@@ -53,21 +59,15 @@ def compile_cpp(*arguments):
 
 def build(folder):
     global _library
+    if ON_STAND_IN:  # which has built and loaded the driver
+        _library = stand_in.DRIVER
+        return _library.parent
     _library = folder / "libcuda.so.1"
     result = compile_cpp(
         "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", SOURCES / "libcuda.cpp", "-o", _library
     )
     assert result.returncode == 0, result.stderr
     return folder
-
-
-def build_accelerator(folder):
-    libraries, output = TORCH / "lib", folder / "accelerator.so"
-    linking = [f"-L{libraries}", f"-Wl,-rpath,{libraries}", "-lc10", "-ltorch_cpu", "-o", output]
-    linking.append(f"-Wl,-rpath,{sys.prefix}/lib")  # conda's torch needs conda's libstdc++
-    result = compile_cpp("-std=c++20", "-shared", "-fPIC", SOURCES / "accelerator.cpp", *linking)
-    assert result.returncode == 0, result.stderr
-    return str(output)
 
 
 @functools.cache
@@ -108,10 +108,35 @@ def held(_=None):
     return {name: count for name, count in counts.items() if count}
 
 
+def allocated(_=None):
+    """The bytes that torch's allocator has given out, including those that only an export still keeps."""
+    gc.collect()
+    torch.cuda.ipc_collect()
+    return torch.cuda.memory_allocated()
+
+
+def managed_tensor(capsule):
+    """The address of the DLManagedTensor in a DLPack capsule."""
+    signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    return signature(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
+
+
+def _remove_torchs_counters(pid):
+    """Torch removes the file of its IPC counters in an exit handler, which a forked process does not run."""
+    for path in Path("/dev/shm").glob(f"torch_{pid}_*"):
+        path.unlink(missing_ok=True)
+
+
+class _Peer(Peer):
+    def kill(self):
+        super().kill()
+        _remove_torchs_counters(self.process.pid)
+
+
 def peer(**environment):
     """Another process with a driver of its own. Make it before this one starts CUDA."""
     assert not _driver.started()
-    result = Peer("fork")
+    result = _Peer("fork")
     result.call(lambda _: os.environ.update(environment))
     return result
 
@@ -137,6 +162,7 @@ def in_child(function, *args, **kwargs):
         assert process.exitcode == 0, "the test's process failed; see its output"
     finally:
         process.kill()
+        _remove_torchs_counters(process.pid)
 
 
 def simulated(test):
@@ -144,14 +170,7 @@ def simulated(test):
 
 
 def with_cuda_tensors(test):
-    """As `simulated`, with a torch that can make CUDA tensors."""
-
-    @functools.wraps(test)
-    def run(*args, **kwargs):
-        host_torch.install()
-        test(*args, **kwargs)
-
-    return needs_host_torch(simulated(run))
+    return needs_stand_in(simulated(test))
 
 
 def python(*arguments, simulator=None, **environment):

@@ -13,12 +13,22 @@ from torchshare import MessageExpired, TorchShareError
 from torchshare._commands.selftest.cuda import raw
 from torchshare._commands.selftest.cuda.driver_checks import holding
 from torchshare._commands.selftest.cuda.harness import Peer
-from torchshare._cuda import allocation as _allocation
+from torchshare._cuda import allocations
 from torchshare._cuda import driver as _driver
 from torchshare._system import handover
 
-from .host_torch import managed_tensor
-from .simulation import DEINITIALIZED, driver, forget, held, in_child, peer, settle, simulated, trace
+from .simulation import (
+    DEINITIALIZED,
+    driver,
+    forget,
+    held,
+    in_child,
+    managed_tensor,
+    peer,
+    settle,
+    simulated,
+    trace,
+)
 
 
 def dumps(obj):
@@ -38,6 +48,7 @@ def test_a_mapping_outlives_its_exporter_and_can_be_sent_on():
         third.call(lambda _, memory: raw.write(memory, b"back"), memory)
         assert raw.read(memory, 4) == b"back"
         del memory
+        wait_for_socket_thread()
         assert held() == third.call(held) == {}
 
 
@@ -58,7 +69,7 @@ def test_threads_that_receive_one_allocation_map_it_once():
 @simulated
 def test_devices_resolve_by_uuid():
     with peer(CUDA_VISIBLE_DEVICES="1,0") as reordered, peer(CUDA_VISIBLE_DEVICES="1") as partly_sighted:
-        first, second = _allocation.create(0, 4), _allocation.create(1, 4)
+        first, second = allocations.create(0, 4), allocations.create(1, 4)
         assert reordered.call(lambda _, *both: [memory.device for memory in both], first, second) == [1, 0]
         assert partly_sighted.call(lambda _, memory: memory.device, second) == 0
         with pytest.raises(TorchShareError, match=r"GPU-a000a0a0-.*CUDA_VISIBLE_DEVICES"):
@@ -81,7 +92,7 @@ def test_a_thousand_sends_leave_nothing():
 
 def wait_for_socket_thread():
     """It closes a descriptor just after sending it, and answers requests in order."""
-    handover.fetch(_allocation.process_name(), _allocation._REQUEST.pack(2**63, bytes(16), False))
+    handover.fetch(allocations.process_name(), allocations._REQUEST.pack(2**63, bytes(16), False))
 
 
 @simulated
@@ -160,7 +171,7 @@ def test_an_exit_finishes_the_releases_before_the_driver_shuts_down(capfd):
 @simulated
 def test_the_callers_context_is_restored():
     with raw.context_of(1):
-        pickle.loads(dumps(_allocation.create(0, 4)))
+        pickle.loads(dumps(allocations.create(0, 4)))
         device = ctypes.c_int()
         raw.call("cuCtxGetDevice", ctypes.byref(device))
         assert (device.value, held()) == (1, {"contexts": 1})
@@ -169,7 +180,7 @@ def test_the_callers_context_is_restored():
 @simulated
 def test_linked_gpus_can_reach_the_memory():
     os.environ["SIMULATED_GPUS"] = "sss"
-    memory = _allocation.create(0, 4)
+    memory = allocations.create(0, 4)
     assert [driver().simulatorAccessible(ctypes.c_uint64(memory.address), gpu) for gpu in range(3)] == [
         1,
         1,
@@ -179,10 +190,10 @@ def test_linked_gpus_can_reach_the_memory():
 
 @simulated
 def test_addresses_are_found_up_to_the_last_byte():
-    memory = _allocation.create(0, 4)
+    memory = allocations.create(0, 4)
     end = memory.address + memory.size
     found = [
-        _allocation.containing(address) for address in (memory.address - 1, memory.address, end - 1, end)
+        allocations.containing(address) for address in (memory.address - 1, memory.address, end - 1, end)
     ]
     assert found == [None, memory, memory, None]
     with pytest.raises(TorchShareError, match="outside"):
@@ -207,7 +218,7 @@ def test_a_forked_child_makes_no_driver_call_and_keeps_no_descriptor():
         with pytest.raises(TorchShareError, match=r"forked after CUDA.*get_context\(\).*'spawn'"):
             pickle.loads(message)
         with pytest.raises(TorchShareError, match="forked after CUDA"):
-            _allocation.create(0, 4)
+            allocations.create(0, 4)
         inherited.clear()
         assert _driver.started() and trace() == []
         assert held()["descriptors"] == 1  # the simulator's own, for its handle

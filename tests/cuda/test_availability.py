@@ -5,8 +5,9 @@ import pytest
 import torch
 
 from torchshare import TorchShareError, cuda
+from torchshare._cuda import driver as _driver
 
-from .simulation import python, simulated, trace, with_cuda_tensors
+from .simulation import ON_STAND_IN, python, simulated, trace, with_cuda_tensors
 
 LOADED = "any('libcuda.so' in line for line in open('/proc/self/maps'))"
 
@@ -16,10 +17,10 @@ def test_import_does_not_load_the_driver(simulator):
     script = f"""
 import torch
 before = {LOADED}
-import torchshare, torchshare.cuda, torchshare._reducers.cuda
-assert not torchshare.cuda._driver.started() and {LOADED} == before
-torchshare.cuda._driver.devices()
-assert torchshare.cuda._driver.started() and {LOADED}
+import torchshare, torchshare.cuda
+assert not torchshare.cuda.driver.started() and {LOADED} == before
+torchshare.cuda.driver.devices()
+assert torchshare.cuda.driver.started() and {LOADED}
 """
     result = python("-c", script, simulator=simulator)
     assert (result.returncode, result.stderr) == (0, "")
@@ -30,9 +31,9 @@ def test_without_the_extension():
     script = """
 import sys
 sys.modules["torchshare._native"] = None
-import torch, torchshare.cuda as cuda, torchshare._reducers.cuda
+import torch, torchshare.cuda as cuda
 torch.version.cuda = "13.0"
-assert not cuda.is_available() and not cuda._driver.supports(0) and not cuda._driver.started()
+assert not cuda.is_available() and not cuda.driver.supports(0) and not cuda.driver.started()
 cuda.empty(1)
 """
     assert "CUDA is unavailable: the C++ extension is missing" in python("-c", script).stderr
@@ -41,14 +42,15 @@ cuda.empty(1)
 @pytest.mark.slow
 def test_without_a_gpu_the_selftest_says_why_and_fails():
     result = python("-m", "torchshare", "selftest", "--cuda", CUDA_VISIBLE_DEVICES="")
-    reason = "cuInit failed" if ctypes.util.find_library("cuda") else "the NVIDIA driver cannot be loaded"
+    has_driver = ON_STAND_IN or ctypes.util.find_library("cuda")
+    reason = "cuInit failed" if has_driver else "the NVIDIA driver cannot be loaded"
     assert result.returncode == 1 and f"CUDA is unavailable: {reason}" in result.stdout
 
 
 @simulated
 def test_with_a_cpu_build_of_torch():
     torch.version.cuda = None
-    assert not cuda.is_available() and not cuda._driver.supports("cuda:0")
+    assert not cuda.is_available() and not _driver.supports("cuda:0")
     with pytest.raises(TorchShareError, match="CUDA is unavailable: this build of torch"):
         cuda.empty(3)
     assert trace() == []
@@ -58,7 +60,7 @@ def test_with_a_cpu_build_of_torch():
 def test_with_a_driver_and_no_gpu():
     torch.version.cuda = "13.0"
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    assert not cuda.is_available() and not cuda._driver.started()
+    assert not cuda.is_available() and not _driver.started()
     with pytest.raises(TorchShareError, match="CUDA is unavailable: cuInit failed with CUDA_ERROR_NO_DEVICE"):
         cuda.empty(3)
 
@@ -67,8 +69,8 @@ def test_with_a_driver_and_no_gpu():
 def test_a_device_without_support_is_told_apart():
     os.environ["SIMULATED_GPUS"] = "svds"
     assert cuda.is_available()
-    assert [cuda._driver.supports(index) for index in range(5)] == [True, False, False, True, False]
-    assert cuda._driver.supports(torch.device("cuda")) and not cuda._driver.supports("cpu")
+    assert [_driver.supports(index) for index in range(5)] == [True, False, False, True, False]
+    assert _driver.supports(torch.device("cuda")) and not _driver.supports("cpu")
     with pytest.raises(TorchShareError, match="cuda:1 cannot share memory"):
         cuda.empty(3, device=1)
     tensors = [torch.ones(2, device="cuda:0"), torch.ones(2, device="cuda:2")]

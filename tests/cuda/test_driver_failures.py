@@ -11,7 +11,7 @@ import pytest
 from tests.support import ROOT
 from torchshare import TorchShareError
 from torchshare._commands.selftest.cuda.driver_checks import holding
-from torchshare._cuda import allocation as _allocation
+from torchshare._cuda import allocations
 from torchshare._cuda import driver as _driver
 
 from .simulation import NOT_SUPPORTED, UNKNOWN, driver, forget, held, peer, settle, simulated, trace
@@ -19,7 +19,7 @@ from .simulation import NOT_SUPPORTED, UNKNOWN, driver, forget, held, peer, sett
 
 def whole_life(message):
     _driver.devices()
-    pickle.loads(ForkingPickler.dumps(_allocation.create(0, 4)))
+    pickle.loads(ForkingPickler.dumps(allocations.create(0, 4)))
     settle()  # or the calls of the release and of the next line would come in any order
     pickle.loads(message)
     settle()
@@ -36,7 +36,7 @@ def fail_at(_, position, message):
         except TorchShareError as error:
             said = str(error)
         settle()
-        _allocation.create(0, 4)  # the driver still serves, and a release that failed is tried again
+        allocations.create(0, 4)  # the driver still serves, and a release that failed is tried again
         settle()
         stderr.seek(0)
         return said + stderr.read().decode(), held()
@@ -64,13 +64,13 @@ def test_every_failure_names_its_call_and_leaks_nothing():
 
 @simulated
 def test_a_peer_that_the_driver_turns_down_does_not_stop_an_allocation():
-    _allocation.create(0, 4)
+    allocations.create(0, 4)
     forget()
-    _allocation.create(0, 4)
+    allocations.create(0, 4)
     own_grant = trace().index("cuMemSetAccess")
     driver().simulatorFail(own_grant + 1, NOT_SUPPORTED)
-    assert _allocation.create(0, 4).size
+    assert allocations.create(0, 4).size
     settle()
     driver().simulatorFail(own_grant, NOT_SUPPORTED)
     with pytest.raises(TorchShareError, match="cuMemSetAccess"):
-        _allocation.create(0, 4)
+        allocations.create(0, 4)

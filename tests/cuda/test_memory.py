@@ -7,22 +7,21 @@ import torch
 from torch import nn
 from torch.multiprocessing import reductions
 
+import torchshare
 from tests.support import programs_in
-from torchshare import TorchShareError, TorchShareWarning, cuda
+from torchshare import TorchShareError, cuda
 from torchshare._commands.selftest.cuda import raw
 from torchshare._compat import storages
-from torchshare._config import options
-from torchshare._cuda import allocation as _allocation
+from torchshare._cuda import allocations
 from torchshare._cuda import move as _move
 
-from . import host_torch
 from .simulation import OUT_OF_MEMORY, UNKNOWN, driver, forget, held, trace, with_cuda_tensors
 
 pytestmark = pytest.mark.filterwarnings("error::torchshare.TorchShareWarning")
 
 
 def allocation_of(tensor):
-    return _allocation.containing(tensor.data_ptr())
+    return allocations.containing(tensor.data_ptr())
 
 
 def ramp(size, device="cuda:0"):
@@ -74,9 +73,12 @@ def test_torchs_cache_is_emptied_when_memory_runs_out():
     cuda.empty(1)
     forget()
     cuda.empty(1)
-    driver().simulatorFail(trace().index("cuMemCreate"), OUT_OF_MEMORY)
+    position = trace().index("cuMemCreate")
+    ramp(2)
+    assert torch.cuda.memory_reserved() > 0
+    driver().simulatorFail(position, OUT_OF_MEMORY)
     assert cuda.empty(1).fill_(2).item() == 2
-    assert host_torch.state.caches_emptied == 1
+    assert torch.cuda.memory_reserved() == 0
 
 
 @with_cuda_tensors
@@ -146,11 +148,10 @@ def test_a_view_that_was_not_passed_follows():
 
 
 @with_cuda_tensors
-def test_on_a_torch_that_cannot_move_a_storage_it_stays_with_a_warning():
+def test_on_a_torch_that_cannot_move_a_storage_share_raises():
     storages.swap = None
-    with pytest.warns(TorchShareWarning, match="cannot move a storage in place") as caught:
-        tensor = cuda.share(ramp(2))
-    assert allocation_of(tensor) is None and caught[0].filename == __file__
+    with pytest.raises(TorchShareError, match="cannot move a storage in place"):
+        cuda.share(ramp(2))
 
 
 @pytest.mark.parametrize("layout", ["coo", "csr", "csc", "bsr", "bsc"])
@@ -203,12 +204,19 @@ def test_a_storage_that_torch_has_shared_is_not_cut_off(way):
     tensor = ramp(2)
     EXPORTS[way](tensor)
     EXPORTS[way](ramp(2))  # takes the first one's place in torch's cache
-    with pytest.warns(TorchShareWarning, match="Share it before sending"):
-        cuda.share(tensor)
-    options.strict = True
+    other = ramp(2)
     with pytest.raises(TorchShareError, match="Share it before sending"):
-        cuda.share(tensor)
-    assert allocation_of(tensor) is None
+        cuda.share([other, tensor])
+    assert allocation_of(tensor) is None and allocation_of(other) is None
+    _move.move_where_possible([other, tensor])
+    assert allocation_of(tensor) is None and allocation_of(other)
+
+
+@with_cuda_tensors
+def test_a_check_does_not_keep_a_tensor_from_moving():
+    tensor = ramp(2)
+    assert torchshare.check(tensor).ok
+    assert allocation_of(cuda.share(tensor))
 
 
 @with_cuda_tensors

@@ -1,5 +1,6 @@
 """A device that torchshare does not know goes to the reducer of the library that does."""
 
+import ctypes
 import pickle
 from multiprocessing.reduction import ForkingPickler
 
@@ -11,8 +12,19 @@ from torch.multiprocessing import reductions
 import torchshare
 from torchshare import TorchShareError
 
-from . import host_torch
-from .simulation import simulated
+from .simulation import TORCH, managed_tensor, simulated
+
+MAIA, META, DLPACK_MAIA = 8, 14, 17  # two of c10::DeviceType, and one of DLDeviceType
+
+
+def on_unknown_device():
+    """A tensor on a device for which this torch has no kernels. The device borrows the guard of `meta`."""
+    c10 = ctypes.CDLL(TORCH / "lib" / "libc10.so")
+    guards = (ctypes.c_void_p * 15).in_dll(c10, "_ZN3c104impl26device_guard_impl_registryE")
+    guards[MAIA] = guards[MAIA] or guards[META]
+    capsule = torch.utils.dlpack.to_dlpack(torch.zeros(2))
+    ctypes.c_int32.from_address(managed_tensor(capsule) + 8).value = DLPACK_MAIA
+    return torch.from_dlpack(capsule)
 
 
 def crossed(obj):
@@ -35,7 +47,7 @@ def teach_torch_the_device(seen):
 @pytest.mark.parametrize("registered", ["never", "before the import", "after the import"])
 @simulated
 def test_the_librarys_reducer_gets_the_tensor(registered):
-    tensor, seen = host_torch.on_unknown_device(), []
+    tensor, seen = on_unknown_device(), []
     if registered == "before the import":
         torchshare.uninstall()
     teach_torch_the_device(seen)
@@ -49,7 +61,7 @@ def test_the_librarys_reducer_gets_the_tensor(registered):
 @simulated
 def test_what_the_reducer_knows_nothing_of_is_added_around_it():
     teach_torch_the_device(seen := [])
-    parameter = nn.Parameter(host_torch.on_unknown_device())
+    parameter = nn.Parameter(on_unknown_device())
     parameter.label = "kept"
     assert torchshare.check(parameter).ok and seen == []
     arrived = crossed(parameter)
@@ -60,13 +72,13 @@ def test_what_the_reducer_knows_nothing_of_is_added_around_it():
 @simulated
 def test_a_storage_goes_to_the_librarys_reducer():
     reductions.reduce_storage = lambda storage: (str, (storage.device.type,))
-    storage = host_torch.on_unknown_device().untyped_storage()
+    storage = on_unknown_device().untyped_storage()
     assert crossed(storage) == storage.device.type
 
 
 @simulated
 def test_without_such_a_reducer_the_tensor_is_refused_with_the_remedy():
-    tensor = host_torch.on_unknown_device()
+    tensor = on_unknown_device()
     with pytest.raises(TorchShareError, match=r"cannot be shared between processes. Send tensor.cpu\(\)"):
         crossed(tensor)
     assert "Send tensor.cpu()" in str(torchshare.check(tensor))

@@ -7,7 +7,7 @@ from torchshare._commands.selftest.cuda import driver_checks, tensor_checks
 from torchshare._commands.selftest.cuda.harness import expect
 
 from . import on_hardware
-from .simulation import build_accelerator, in_child, needs_host_torch, python
+from .simulation import in_child, needs_stand_in, python
 
 
 def test_the_driver_half_passes_but_is_not_taken_for_the_whole(simulator):
@@ -19,14 +19,12 @@ def test_the_driver_half_passes_but_is_not_taken_for_the_whole(simulator):
     assert "this build of torch" in last and (result.returncode, result.stderr) == (1, "")
 
 
-@pytest.mark.slow
-@needs_host_torch
-def test_the_tensor_half_passes_on_host_memory(simulator):
-    result = python(
-        "-m", "tests.cuda.on_host_torch", simulator=simulator, LD_PRELOAD=build_accelerator(simulator)
-    )
-    lines = result.stdout.splitlines()
-    assert lines == [f"ok    tensor: {name}" for name in tensor_checks.CHECKS], result.stderr
+@needs_stand_in
+def test_every_check_passes_on_the_stand_in():
+    result = python("-m", "torchshare", "selftest", "--cuda")
+    names = [f"driver: {name}" for name in driver_checks.CHECKS]
+    names += [f"tensor: {name}" for name in tensor_checks.CHECKS]
+    assert result.stdout.splitlines() == [f"ok    {name}" for name in names], result.stderr
     assert result.returncode == 0 and "simulated driver" not in result.stderr
 
 

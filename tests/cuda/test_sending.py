@@ -10,7 +10,7 @@ import torch
 
 from torchshare import TorchShareError, cuda
 from torchshare._commands.selftest.cuda import raw
-from torchshare._cuda import allocation as _allocation
+from torchshare._cuda import allocations
 
 from .simulation import forget, held, in_child, peer, trace, with_cuda_tensors
 
@@ -29,11 +29,11 @@ def test_a_model_costs_one_ticket_and_one_wait():
         model = cuda.share(torch.nn.ParameterList(ones() * number for number in range(500)))
         forget()
         message = dumps(model)
-        assert (len(_allocation._unread), trace().count("cuCtxSynchronize")) == (1, 1)
+        assert (len(allocations._unread), trace().count("cuCtxSynchronize")) == (1, 1)
         del model
         sums = receiver.call(lambda _: [parameter.sum().item() for parameter in pickle.loads(message)])
         assert sums == [2 * number for number in range(500)]
-        assert _allocation._unread == {} and receiver.call(trace_count, "cuMemMap") == 1
+        assert allocations._unread == {} and receiver.call(trace_count, "cuMemMap") == 1
 
 
 def trace_count(_, call):

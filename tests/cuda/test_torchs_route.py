@@ -1,10 +1,12 @@
 """Memory from torch's allocator crosses by torch's own functions, and only gains what torch lacks."""
 
+import ctypes
 import io
 import os
 import pickle
 import threading
 from multiprocessing.reduction import ForkingPickler
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,13 +17,10 @@ import torchshare
 from torchshare import TorchShareError, TorchShareWarning, cuda
 from torchshare._commands.selftest.cuda.harness import Peer
 from torchshare._commands.selftest.cuda.routes import CudaRoute
-from torchshare._compat.cuda import was_received
-from torchshare._compat.layouts import buffers
-from torchshare._cuda import allocation as _allocation
-from torchshare._cuda.results import make_sends_outlive_this_process
+from torchshare._cuda import allocations
+from torchshare._reducers import cuda as reducers
 
-from . import host_torch
-from .simulation import in_child, peer, trace, with_cuda_tensors
+from .simulation import allocated, in_child, peer, trace, with_cuda_tensors
 
 
 def ones(size=2, device="cuda:0"):
@@ -37,48 +36,107 @@ def dumps(obj):
 
 
 @with_cuda_tensors
-def test_each_send_is_counted_down_once():
+def test_the_sender_keeps_the_memory_until_the_receiver_drops_it():
     with peer() as receiver:
         tensor = ones()
         receiver.keep(first=tensor)
         receiver.keep(second=tensor)
-        assert host_torch.counters() == [1, 0]
+        del tensor
+        assert allocated() > 0
         receiver.call(lambda kept: vars(kept).clear())
-        assert host_torch.counters() == [0, 0] and "cuMemCreate" not in trace()
+        assert allocated() == 0 and "cuMemCreate" not in trace()
 
 
 @with_cuda_tensors
-def test_a_failed_send_is_counted_down():
-    with pytest.raises(TypeError, match="lock"):
-        dumps([ones(), ones().untyped_storage(), csr(), threading.Lock()])
-    assert host_torch.counters() == [0] * 5
+def test_a_failed_send_keeps_no_memory():
+    for send in dumps, torch.multiprocessing.Pipe()[0].send:
+        with pytest.raises(TypeError, match="lock"):
+            send([ones(), ones().untyped_storage(), csr(), threading.Lock()])
+        assert allocated() == 0
 
 
 @with_cuda_tensors
-def test_a_refused_arrival_is_counted_down():
-    tensor = ones()
+def test_a_refused_arrival_keeps_no_memory():
+    ones()
     with Peer("fork") as child, pytest.raises(TorchShareError, match="forked after CUDA"):
-        child.keep(tensor=tensor)
-    assert host_torch.counters() == [0]
+        child.keep(tensor=ones())
+    assert allocated() == 0
 
 
 @with_cuda_tensors
-def test_a_dropped_tensor_comes_back_and_is_counted_down_when_it_goes():
+def test_a_dropped_tensor_comes_back_and_is_freed_when_it_goes():
     reader, writer = torch.multiprocessing.Pipe()
     writer.send(ones())
     tensor = reader.recv()
-    assert tensor.tolist() == [1, 1] and host_torch.counters() == [1]
+    assert allocated() > 0 and tensor.tolist() == [1, 1]
+    with pytest.raises(TorchShareError, match=r"clone\(\)"):
+        writer.send(tensor)
     del tensor
-    assert host_torch.counters() == [0]
+    assert allocated() == 0
 
 
 @with_cuda_tensors
-def test_a_dropped_tensor_that_came_back_and_went_on_keeps_its_memory():
+def test_a_receiver_waits_for_the_senders_stream_also_if_it_has_the_storage_open():
+    def count_waits(kept):
+        wait, kept.waits = torch.cuda.Event.wait, []
+        torch.cuda.Event.wait = lambda *both: kept.waits.append(wait(*both))
+
     with peer() as receiver:
-        reader, writer = torch.multiprocessing.Pipe()
-        writer.send(ones())
-        receiver.keep(tensor=reader.recv())
-        assert host_torch.counters() == [1, 1]  # only the first export holds the allocator's memory
+        tensor = ones()
+        receiver.keep(first=tensor)
+        receiver.call(count_waits)
+        assert receiver.call(lambda kept, _: len(kept.waits), tensor) == 1
+
+
+def describe(_, tensor):
+    view = tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype, tensor.device
+    state = tensor.requires_grad, tensor.is_conj(), tensor.is_neg(), tensor.grad_dtype, dict(vars(tensor))
+    return type(tensor), view, state, tensor.cpu().tolist()
+
+
+def with_grad_dtype():
+    tensor = ones().requires_grad_()
+    tensor.grad_dtype = torch.float64
+    return tensor
+
+
+def in_inference_mode():
+    with torch.inference_mode():
+        return ones()
+
+
+DENSE = {  # and whether it is no more than a view of a storage
+    "a view": (lambda: torch.arange(24).view(4, 6).to("cuda:1")[1:, ::2].t(), True),
+    "a scalar": (lambda: torch.tensor(1.5, dtype=torch.bfloat16, device="cuda:0"), True),
+    "a leaf": (lambda: ones().requires_grad_(), True),
+    "a Parameter": (lambda: nn.Parameter(ones()), True),
+    "a frozen Parameter": (lambda: nn.Parameter(ones(), requires_grad=False), True),
+    "an inference tensor": (in_inference_mode, True),
+    "an empty view": (lambda: ones(4)[2:2], True),
+    "a conjugate": (lambda: torch.tensor([1j]).to("cuda:0").conj(), False),
+    "a negated view": (lambda: torch.tensor([1j]).to("cuda:0").conj().imag, False),
+    "a grad_dtype": (with_grad_dtype, False),
+}
+
+
+@pytest.mark.parametrize("route", CudaRoute)
+@with_cuda_tensors
+def test_dense_tensors_arrive_as_they_were(route):
+    with peer() as receiver:
+        for name, (make, is_plain) in DENSE.items():
+            tensor = route(make())
+            assert receiver.call(describe, tensor) == describe(None, tensor), name
+            assert reducers._is_plain(tensor) == is_plain, name
+
+
+@with_cuda_tensors
+def test_a_parameter_that_arrives_in_inference_mode_can_be_trained():
+    reader, writer = torch.multiprocessing.Pipe()
+    writer.send(nn.Parameter(ones()))
+    with torch.inference_mode():
+        parameter = reader.recv()
+    (parameter * parameter).sum().backward()
+    assert parameter.grad.tolist() == [2, 2]
 
 
 @with_cuda_tensors
@@ -90,7 +148,7 @@ def test_a_received_tensor_is_refused_by_a_send_and_by_check():
                 dumps(obj)
             assert "['it'] cannot cross: Attempted to send" in str(torchshare.check({"it": obj}))
         assert torchshare.check([tensor.clone(), cuda.empty(1)]).ok
-        assert host_torch.counters() == [] and _allocation._unread == {}
+        assert allocated() == 0 and allocations._unread == {}
 
 
 @with_cuda_tensors
@@ -104,6 +162,7 @@ def test_the_senders_end_is_named_as_a_likely_cause():
 @with_cuda_tensors
 def test_a_receiver_that_does_not_see_the_uuid_uses_the_ordinal():
     def rename_gpus(_):
+        torch.cuda.init()
         torch.cuda.get_device_properties = lambda index: type("Properties", (), {"uuid": f"other-{index}"})
 
     with peer() as receiver:
@@ -192,6 +251,13 @@ def with_attribute(value):
     return tensor
 
 
+def memory_of_another_library():
+    address = ctypes.c_void_p()
+    assert ctypes.CDLL(None).cudaMalloc(ctypes.byref(address), ctypes.c_size_t(8)) == 0
+    interface = {"shape": (2,), "typestr": "<f4", "data": (address.value, False), "version": 2}
+    return SimpleNamespace(__cuda_array_interface__=interface)
+
+
 class TestAnAttributeOfAnotherTensor:
     """Stock torch drops attributes, so one that cannot go must not cost the message."""
 
@@ -216,8 +282,7 @@ class TestAnAttributeOfAnotherTensor:
 
     @with_cuda_tensors
     def test_is_left_out_if_torch_cannot_export_it(self):
-        value = ones()
-        value.untyped_storage().foreign = True
+        value = torch.as_tensor(memory_of_another_library())
         self.expect_left_out(with_attribute({"deep": value}), "invalid device pointer")
 
     @with_cuda_tensors
@@ -234,30 +299,4 @@ class TestAnAttributeOfAnotherTensor:
         reader, writer = torch.multiprocessing.Pipe()
         writer.send(with_attribute(route(ones())))
         in_child(receive)
-        assert not any(host_torch.counters()) and _allocation._unread == {}
-
-
-class Opaque:
-    def __init__(self, **parts):
-        vars(self).update(parts)
-
-
-@pytest.mark.parametrize("gpus", ["ss", "vv"], ids=["with the native route", "without it"])
-@with_cuda_tensors
-def test_last_results_do_not_stay_on_their_senders_memory(gpus):
-    def finish(kept):
-        base, exported = ones(4), ones()
-        reductions.reduce_tensor(exported)
-        make_sends_outlive_this_process()
-        return Opaque(base=base, view=base[2:], csr=csr(), exported=exported, received=kept.received)
-
-    os.environ["SIMULATED_GPUS"] = gpus
-    with peer() as worker:
-        worker.keep(received=ones())
-        result = worker.call(finish)
-    storages = [part.untyped_storage() for tensor in vars(result).values() for part in buffers(tensor)]
-    assert len(storages) == 7 and not any(map(was_received, storages))
-    assert (_allocation.containing(result.csr.values().data_ptr()) is not None) == (gpus == "ss")
-    result.base.add_(1)
-    values = result.view, result.csr.values(), result.exported, result.received
-    assert [tensor.tolist() for tensor in values] == [[2, 2], [1, 1], [1, 1], [1, 1]]
+        assert allocated() == 0 and allocations._unread == {}

@@ -9,7 +9,8 @@ import torch
 
 from .._compat import probes
 from .._compat.cuda import is_in_bad_fork
-from .._system import extension as _extension
+from .._system.extension import missing
+from .._system.extension import native as compiled
 from ..errors import TorchShareError
 
 DeviceLike = torch.device | str | int | None
@@ -39,12 +40,12 @@ class Device(NamedTuple):
     supported: bool
 
 
-extension: Native | None = getattr(_extension.native, "cuda", None)
+extension: Native | None = getattr(compiled, "cuda", None)
 
 
 def native() -> Native:
     if extension is None:
-        raise TorchShareError(_extension.missing)
+        raise TorchShareError(missing)
     return extension
 
 

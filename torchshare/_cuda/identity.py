@@ -1,27 +1,28 @@
 """Keeps one storage object for each piece of GPU memory, however often that memory is received."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
+from torch import UntypedStorage
 from torch.multiprocessing import reductions
 
 from .._system import forks
 
+# Identifies a piece of GPU memory in the same way in every process. On the native route it is the
+# allocation's id, the offset and the length. On torch's route it is the sender's name, the address there and
+# the length.
+Place = tuple[bytes | str, int, int]
+
 lock = forks.lock()  # held while a storage is looked up and made, or moved
 
 
-class Place(NamedTuple):
-    """Identifies a piece of GPU memory in the same way in every process."""
+class _Entry:
+    """A weak reference to a storage, with the address that the storage had."""
 
-    owner: bytes | str  # the allocation's id, or on torch's route the sender's name
-    start: int
-    nbytes: int
+    __slots__ = ("address", "reference")
 
-
-class _Entry(NamedTuple):
-    reference: "reductions.StorageWeakRef"
-    address: int
+    def __init__(self, storage: UntypedStorage) -> None:
+        self.reference, self.address = reductions.StorageWeakRef(storage), storage.data_ptr()
 
     def expired(self) -> bool:
         """Torch's `SharedCache` calls this to find the entries that it can drop."""
@@ -33,13 +34,13 @@ def _entries() -> Any:
     return reductions.SharedCache()
 
 
-def remember(place: Place, storage: torch.UntypedStorage) -> None:
+def remember(place: Place, storage: UntypedStorage) -> None:
     """Note which storage has the memory at `place`, without keeping it alive. Hold `lock` for this."""
-    _entries()[place] = _Entry(reductions.StorageWeakRef(storage), storage.data_ptr())
+    _entries()[place] = _Entry(storage)
 
 
-def find(place: Place) -> torch.UntypedStorage | None:
+def find(place: Place) -> UntypedStorage | None:
     """Return the storage that was noted for `place`, unless it has been dropped or resized since."""
     entry = _entries().get(place)
-    storage = torch.UntypedStorage._new_with_weak_ptr(entry.reference.cdata) if entry else None
+    storage = UntypedStorage._new_with_weak_ptr(entry.reference.cdata) if entry else None
     return storage if storage is not None and storage.data_ptr() == entry.address else None

@@ -1,169 +1,135 @@
 """Sends GPU memory from torch's allocator by torch's own route, CUDA IPC.
 
-The functions of `torch.multiprocessing.reductions` export and open the memory. They are looked up at each
-call, because other libraries replace them. A `Shipment` adds two things that they lack: the GPU's UUID, and
-the memory's address, so that the sender can load its own message.
+Torch exports and opens the memory. A message adds two things that torch's export lacks: the GPU's UUID, and
+the memory's address, so that the sender can load its own message. If a library has replaced
+`reductions.reduce_tensor`, that function makes the export, and the one that it returns opens it.
 
 Each export makes a counter in shared memory, set to one. While a counter is above zero, the sender's torch
 keeps the memory even if the storage is dropped. Torch counts down the counter of each export that it opens.
-This module counts down that of an export which never reaches torch's rebuilding function.
+This module counts down that of an export which is never opened.
 """
 
 import functools
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
 from torch.multiprocessing import reductions
 
-from .._compat import cuda as torch_ipc
+from .._compat import cuda as torch_cuda
+from .._compat.cuda import Export
 from .._compat.layouts import buffers
-from .._pickling import message as _message
+from .._pickling import Reduced
+from .._pickling.message import SKIPPED, Message, current
+from .._system import interrupts
 from ..errors import TorchShareError
-from . import allocation as _allocation
-from . import driver as _driver
-from . import identity as _identity
+from . import allocations, driver, gpus, identity
 from .identity import Place
 
+_Rebuild = Callable[..., Tensor] | None  # A library's function that opens its export.
+
 _FINALIZER = "_torchshare_finalizer"
+_RECEIVED = "Attempted to send CUDA tensor received from another process"  # Torch's own words.
 
 
-class Gpu(NamedTuple):
-    uuid: str
-    ordinal: int  # in the sender
-
-
-class Shipment(NamedTuple):
-    place: Place
-    gpu: Gpu
-    rebuild: Callable[..., Tensor]
-    arguments: tuple[Any, ...]
-
-
-def carries(storage: UntypedStorage) -> bool:
-    """Whether another process may have `storage` by this route, or another library may use its memory."""
-    if _allocation.containing(storage.data_ptr()) is not None:
-        return False
-    return _identity.find(_place_of(storage)) is not None or torch_ipc.has_other_users(storage)
-
-
-def reduce_tensor(tensor: Tensor) -> tuple[Any, ...]:
-    """Return exactly what torch reduces `tensor` to. If the message fails, the export is counted down."""
-    with _identity.lock:
-        reduced = reductions.reduce_tensor(tensor)
+def reduce_tensor(tensor: Tensor) -> Reduced:
+    """Return exactly what torch reduces `tensor` to."""
     for buffer in buffers(tensor):
-        _keep_if_taken_back(buffer.untyped_storage())
-    _message.current().on_failure(functools.partial(_count_down, reduced[1]))
+        _refuse_unsendable(buffer.untyped_storage())
+    message = current()
+    return message.effect(_send_tensor, tensor, message, instead=SKIPPED)
+
+
+def _send_tensor(tensor: Tensor, message: Message) -> Reduced:
+    with identity.lock:
+        reduced = reductions.reduce_tensor(tensor)
+    message.on_failure(functools.partial(torch_cuda.count_down, reduced[1]))
     return reduced
 
 
-def try_export(storage: UntypedStorage) -> None:
-    """Raise what a send of `storage` would raise. Nothing stays pinned."""
-    _count_down(reductions.reduce_tensor(as_bytes(storage))[1])
+def reduce_storage(storage: UntypedStorage, message: Message) -> Reduced:
+    _refuse_unsendable(storage)
+    return message.effect(_send_storage, storage, message, instead=SKIPPED)
 
 
-def send(storage: UntypedStorage) -> Shipment:
-    rebuild, arguments = reduce_tensor(as_bytes(storage))
-    place = _place_of(storage)
-    with _identity.lock:
-        _identity.remember(place, storage)
-    return Shipment(place, gpu_of(storage), rebuild, arguments)
+def _send_storage(storage: UntypedStorage, message: Message) -> Reduced:
+    place = allocations.process_name(), storage.data_ptr(), storage.nbytes()
+    with identity.lock:
+        rebuild, exported = _export(storage)
+        message.on_failure(functools.partial(torch_cuda.count_down, exported))
+        identity.remember(place, storage)
+    return make_storage, (place, gpus.name_of(storage.device.index), rebuild, exported)
 
 
-def receive(shipment: Shipment) -> UntypedStorage:
+def make_storage(place: Place, gpu: gpus.Name, rebuild: _Rebuild, exported: Export) -> UntypedStorage:
     try:
-        device = device_of(shipment.gpu)
-    except TorchShareError:
-        _count_down(shipment.arguments)
-        raise
-    arguments = shipment.arguments
-    if export := torch_ipc.export_in(arguments):
-        if shipment.place.owner == _allocation.process_name():
-            return _take_back(shipment.place, device, export)
-        if isinstance(export.device, int):
-            arguments = export._replace(device=device.index)
-    try:
-        return shipment.rebuild(*arguments).untyped_storage()
+        device = gpus.device_of(gpu)
+        if place[0] == allocations.process_name():
+            return _take_back(place, device, exported)
+        if rebuild is None:
+            return torch_cuda.open_export(exported, device.index)
+        return rebuild(*torch_cuda.with_ordinal(exported, device.index)).untyped_storage()
     except RuntimeError as error:
+        torch_cuda.count_down(exported)
+        interrupts.reraise(error)
+        if isinstance(error, TorchShareError):
+            raise
         raise TorchShareError(
             "Cannot receive a CUDA tensor through torch's IPC. The likely causes are that its sender has "
             "ended (keep it alive, or have it call torchshare.cuda.share first), or that this process does "
-            f"not see GPU-{shipment.gpu.uuid} (add it to CUDA_VISIBLE_DEVICES). Torch says: {error}"
+            f"not see GPU-{gpu[0]} (add it to CUDA_VISIBLE_DEVICES). Torch says: {error}"
         ) from error
 
 
-def receive_copy(shipment: Shipment) -> UntypedStorage:
-    """Return a private copy. Wait until the copy is complete, because the sender may end right afterwards."""
-    original = as_bytes(receive(shipment))
-    copy = original.clone()
-    torch.cuda.synchronize(copy.device)
-    return copy.untyped_storage()
-
-
-def as_bytes(storage: UntypedStorage) -> Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(
-        storage, 0, (storage.nbytes(),), (1,)
-    )
-
-
-def gpu_of(storage: UntypedStorage) -> Gpu:
-    return Gpu(_visible_gpus()[storage.device.index], storage.device.index)
-
-
-def device_of(gpu: Gpu) -> torch.device:
-    """Return the device with the GPU's UUID here. If there is none, use the sender's ordinal, like torch."""
-    _driver.refuse_if_forked("receive a CUDA tensor")
-    matches = [ordinal for ordinal, uuid in enumerate(_visible_gpus()) if uuid == gpu.uuid]
-    return torch.device("cuda", matches[0] if matches and gpu.ordinal not in matches else gpu.ordinal)
+def _refuse_unsendable(storage: UntypedStorage) -> None:
+    """Raise what an export would, and change nothing, so that a trial run finds the error too."""
+    driver.refuse_if_forked("send a CUDA tensor")
+    if storage.resizable() and _allocator_exports():
+        return
+    if _FINALIZER in vars(storage):  # It does not own its memory, so an export would not keep that.
+        raise _cannot_send_on()
+    try:  # Only an export tells whether torch can export memory that is not from its usual allocator.
+        torch_cuda.count_down(_export(storage)[1])
+    except RuntimeError as error:
+        if _RECEIVED in str(error):
+            raise _cannot_send_on() from None
+        raise
 
 
 @functools.cache
-def _visible_gpus() -> list[str]:
-    # Ask torch and not the driver, because this route also serves ROCm and installations without the
-    # extension.
-    if not torch.cuda.is_available():
-        return []
-    torch.cuda.init()  # Before this call, torch counts the devices without asking the CUDA runtime.
-    found = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
-    return [str(getattr(properties, "uuid", "unknown")) for properties in found]
+def _allocator_exports() -> bool:
+    return torch.cuda.get_allocator_backend() == "native"
 
 
-def _place_of(storage: UntypedStorage) -> Place:
-    return Place(_allocation.process_name(), storage.data_ptr(), storage.nbytes())
+def _cannot_send_on() -> TorchShareError:
+    return TorchShareError(
+        f"{_RECEIVED}, which torch's IPC cannot do. Send tensor.clone(), or call torchshare.cuda.share on it "
+        "in the process that made it: then any holder can send it on."
+    )
 
 
-def _take_back(place: Place, device: torch.device, export: torch_ipc.Export) -> UntypedStorage:
-    """Return the storage for a shipment that this process itself has sent.
+def _export(storage: UntypedStorage) -> tuple[_Rebuild, Export]:
+    reduce = reductions.reduce_tensor
+    if getattr(reduce, "__globals__", None) is reductions.__dict__:
+        # The same export as that of `reduce_tensor`, which takes twice as long.
+        return None, torch_cuda.export(storage)
+    as_bytes = torch.empty(0, dtype=torch.uint8, device=storage.device)
+    return reduce(as_bytes.set_(storage, 0, (storage.nbytes(),), (1,)))
+
+
+def _take_back(place: Place, device: torch.device, exported: Export) -> UntypedStorage:
+    """Return the storage for a message that this process itself has sent.
 
     CUDA does not open a handle in the process that made it, so the storage is found by its address.
     """
-    storage = _identity.find(place)
+    storage = identity.find(place)
     if storage is not None:
-        torch_ipc.count_down(export)
+        torch_cuda.count_down(exported)
         return storage
     # The storage has been dropped, but the counter has kept its memory where it was. The new storage is not
     # remembered, because on older torch a weak reference to it would keep its finalizer from running.
-    storage = torch_ipc.storage_at(place.start, device, place.nbytes)
-    vars(storage)[_FINALIZER] = weakref.finalize(storage, torch_ipc.count_down, export)
+    _, address, nbytes = place
+    storage = torch_cuda.storage_at(address, device, nbytes)
+    vars(storage)[_FINALIZER] = weakref.finalize(storage, torch_cuda.count_down, exported)
     return storage
-
-
-def _keep_if_taken_back(storage: UntypedStorage) -> None:
-    """If `_take_back` made `storage`, keep its memory until this process ends.
-
-    Such a storage does not own its memory, so sending it again does not make torch keep the memory for the
-    receiver. Without the finalizer, the counter of the first export stays above zero and keeps it instead.
-    """
-    if finalizer := vars(storage).pop(_FINALIZER, None):
-        finalizer.detach()
-
-
-def _count_down(arguments: tuple[Any, ...]) -> None:
-    if export := torch_ipc.export_in(arguments):
-        torch_ipc.count_down(export)
-        return
-    for argument in arguments:  # torch reduces a sparse tensor to the arguments of each of its buffers
-        if type(argument) is tuple:
-            _count_down(argument)

@@ -5,12 +5,10 @@ from typing import NamedTuple
 
 import torch
 
+from .._compat.cuda import give_allocator
 from ..errors import TorchShareError
-from . import allocation as _allocation
-from . import driver as _driver
-from . import identity as _identity
-from .allocation import Allocation
-from .identity import Place
+from . import allocations, driver, identity
+from .allocations import Allocation
 
 _ALIGNMENT = 512  # as in torch's allocator
 _SMALL = 1 << 20
@@ -29,7 +27,7 @@ _rests: dict[int, _Rest] = {}
 def allocate(device: int, sizes: list[int]) -> list[torch.UntypedStorage]:
     """Return new storages of `sizes` bytes, side by side in one allocation."""
     padded = [-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes]
-    with _identity.lock:
+    with identity.lock:
         allocation, start = _find_room(device, sum(padded))
     offsets = itertools.accumulate(padded, initial=start)
     return [_wrap(allocation, offset, size) for offset, size in zip(offsets, sizes, strict=False)]
@@ -37,30 +35,31 @@ def allocate(device: int, sizes: list[int]) -> list[torch.UntypedStorage]:
 
 def locate(storage: torch.UntypedStorage) -> tuple[Allocation, int, int] | None:
     """Return the arguments of `storage_at` for `storage`, or None if torchshare did not allocate it."""
-    allocation = _allocation.containing(storage.data_ptr())
+    allocation = allocations.containing(storage.data_ptr())
     if allocation is None:
         return None
     offset = storage.data_ptr() - allocation.address
-    place = Place(allocation.id, offset, storage.nbytes())
-    with _identity.lock:
-        if _identity.find(place) is None:
-            _identity.remember(place, storage)
-    return allocation, offset, place.nbytes
+    place = allocation.id, offset, storage.nbytes()
+    with identity.lock:
+        if identity.find(place) is None:
+            identity.remember(place, storage)
+    return allocation, offset, storage.nbytes()
 
 
 def storage_at(allocation: Allocation, offset: int, nbytes: int) -> torch.UntypedStorage:
-    place = Place(allocation.id, offset, nbytes)
-    with _identity.lock:
-        storage = _identity.find(place)
+    place = allocation.id, offset, nbytes
+    with identity.lock:
+        storage = identity.find(place)
         if storage is None:
             storage = _wrap(allocation, offset, nbytes)
-            _identity.remember(place, storage)
+            identity.remember(place, storage)
     return storage
 
 
 def _wrap(allocation: Allocation, offset: int, nbytes: int) -> torch.UntypedStorage:
-    _driver.require_torch()
-    return torch.from_dlpack(_driver.native().dlpack(allocation.handle, offset, nbytes)).untyped_storage()
+    driver.require_torch()
+    as_bytes = torch.from_dlpack(driver.native().dlpack(allocation.handle, offset, nbytes))
+    return give_allocator(as_bytes.untyped_storage())
 
 
 def _find_room(device: int, size: int) -> tuple[Allocation, int]:
@@ -69,10 +68,10 @@ def _find_room(device: int, size: int) -> tuple[Allocation, int]:
     if size > _SMALL:
         return _create(device, size), 0
     rest = _rests.get(device)
-    allocation = _allocation.find(rest.id) if rest else None
+    allocation = allocations.find(rest.id) if rest else None
     if rest and allocation and rest.offset + size <= allocation.size:
         offset = rest.offset
-        _allocation.renew(allocation)
+        allocations.renew(allocation)
     else:
         allocation, offset = _create(device, size), 0
     _rests[device] = _Rest(allocation.id, offset + size)
@@ -82,12 +81,12 @@ def _find_room(device: int, size: int) -> tuple[Allocation, int]:
 def _create(device: int, size: int) -> Allocation:
     try:
         try:
-            return _allocation.create(device, size)
+            return allocations.create(device, size)
         except TorchShareError as error:
             if "CUDA_ERROR_OUT_OF_MEMORY" not in str(error):
                 raise
-        _driver.native().wait_for_releases()
+        driver.native().wait_for_releases()
         torch.cuda.empty_cache()  # torch's allocator may hold memory that it does not use
-        return _allocation.create(device, size)
+        return allocations.create(device, size)
     except TorchShareError as error:
         raise TorchShareError(f"Cannot allocate {size:,} bytes on cuda:{device}: {error}.") from None

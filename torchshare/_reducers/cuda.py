@@ -1,21 +1,77 @@
 """CUDA memory: by descriptor if torchshare allocated it, and otherwise by torch's own functions."""
 
+import functools
+from typing import Any
+
 import torch
 from torch import Tensor, UntypedStorage
+from torch.autograd import forward_ad
+from torch.nn import Parameter
 
-from .._compat.cuda import was_received
 from .._compat.layouts import buffers
-from .._cuda import allocation as _allocation
-from .._cuda import driver as _driver
-from .._cuda import ipc as _ipc
-from .._cuda import move as _move
-from .._cuda import results as _results
-from .._cuda import storages as _storages
-from .._pickling.message import Message, leave_out
-from ..errors import TorchShareError
-from . import Reduced
+from .._compat.tensors import DTYPE_NAMES
+from .._cuda import allocations, driver, gpus, ipc, storages
+from .._pickling import Reduced
+from .._pickling.message import Message, current
 
 _REMEDY = "Send the tensor through a queue or a pipe to keep it, or pickle tensor.detach()."
+_DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
+
+
+def reduce_plain(tensor: Tensor) -> Reduced | None:
+    """Reduce an exact Tensor or Parameter that is only a view of a storage. Return None for any other.
+
+    The general reducer gives the same result, but takes several times as long as torch's.
+    """
+    if not _is_plain(tensor):
+        return None
+    storage = tensor.untyped_storage()
+    if storage.nbytes() == 0:
+        return None
+    route = current().route
+    if route.bare and route.shares and not allocations.contains(storage.data_ptr()):
+        return ipc.reduce_tensor(tensor)
+    view = tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
+    return make_plain, (
+        storage,
+        DTYPE_NAMES[tensor.dtype],
+        view,
+        type(tensor) is Parameter,
+        tensor.requires_grad,
+    )
+
+
+def make_plain(
+    storage: UntypedStorage, dtype: str, view: Any, is_parameter: bool, requires_grad: bool
+) -> Tensor:
+    if requires_grad and torch.is_inference_mode_enabled():
+        with torch.inference_mode(False):  # A tensor that is made in inference mode can never be trained.
+            return make_plain(storage, dtype, view, is_parameter, requires_grad)
+    tensor = torch.empty(0, dtype=_DTYPES[dtype], device=storage.device).set_(storage, *view)
+    if is_parameter:
+        return Tensor._make_subclass(Parameter, tensor, requires_grad)
+    return tensor.requires_grad_() if requires_grad else tensor
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return (
+        torch._C._dispatch_keys(tensor).raw_repr() in _plain_keys()
+        and tensor.is_leaf
+        and not (tensor.__dict__ or tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+        and getattr(tensor, "grad_dtype", tensor.dtype) is tensor.dtype
+        and forward_ad._current_level < 0
+    )
+
+
+@functools.cache
+def _plain_keys() -> tuple[int, int]:
+    """The dispatch keys of an ordinary CUDA tensor, made outside and inside inference mode.
+
+    Another layout, a conjugate bit, names, or a wrapper of torch.func each show as another key.
+    """
+    key: Any = torch._C.DispatchKey
+    inference: Any = torch._C.DispatchKeySet(key.CUDA).add(key.AutocastCUDA)
+    return inference.add(key.AutogradCUDA).add(key.ADInplaceOrView).raw_repr(), inference.raw_repr()
 
 
 def reduce_as_torch_does(tensor: Tensor, extras: list[str], message: Message) -> Reduced | None:
@@ -24,53 +80,32 @@ def reduce_as_torch_does(tensor: Tensor, extras: list[str], message: Message) ->
     Such programs pass the bytes to processes that lack torchshare, so the tensor's `extras` are left out,
     with a warning. Returns None in any other case.
     """
-    storages = [buffer.untyped_storage() for buffer in buffers(tensor)]
-    for storage in storages:
-        _refuse_if_unsendable(storage)
-    if not message.route.bare or message.dry or any(map(_is_native, storages)):
-        return None
-    if tensor.is_nested or tensor.is_quantized:
+    if not message.route.bare or tensor.is_nested or tensor.is_quantized:
         return None  # Torch would copy a nested tensor, and lose a quantized tensor's scale.
     if tensor.layout is not torch.strided and (tensor.requires_grad or type(tensor) is not Tensor):
         return None  # Torch would send a sparse tensor without its class and its `requires_grad`.
+    if any(allocations.contains(buffer.untyped_storage().data_ptr()) for buffer in buffers(tensor)):
+        return None
     if extras:
         what = f"What torch drops from a CUDA {type(tensor).__name__}, here {' and '.join(extras)},"
-        leave_out(what, "ForkingPickler gives torch's own bytes, which load without torchshare", _REMEDY)
+        message.leave_out(
+            what, "ForkingPickler gives torch's own bytes, which load without torchshare", _REMEDY
+        )
     if tensor._backward_hooks:  # Torch would warn of these again, so it gets an alias that has none.
         tensor = Tensor._make_subclass(type(tensor), tensor, tensor.requires_grad)
-    return _ipc.reduce_tensor(tensor)
+    return ipc.reduce_tensor(tensor)
 
 
-def reduce_storage(storage: UntypedStorage, message: Message, *, try_export: bool) -> Reduced:
-    _refuse_if_unsendable(storage)
-    if message.dry:
-        if try_export and storage.nbytes() and not _is_native(storage) and not _results.sends_must_outlive():
-            _ipc.try_export(storage)
-        return object, ()
-    if storage.nbytes() == 0:
-        return make_empty, (_ipc.gpu_of(storage),)
-    if _results.sends_must_outlive():
-        if was_received(storage):
-            storage = _ipc.as_bytes(storage).clone().untyped_storage()
-        _move.move_if_possible(storage)
-    if located := _storages.locate(storage):
-        return _storages.storage_at, located
-    return _ipc.receive_copy if _results.sends_must_outlive() else _ipc.receive, (_ipc.send(storage),)
+def reduce_storage(storage: UntypedStorage, message: Message) -> Reduced:
+    if allocations.contains(storage.data_ptr()):
+        driver.refuse_if_forked("send a CUDA tensor")
+        return storages.storage_at, storages.locate(storage)
+    if storage.nbytes() and not message.route.outlive_sender:
+        return ipc.reduce_storage(storage, message)
+    # A copy goes by way of the CPU, whose memory outlives its sender whatever the GPU and its allocator.
+    driver.refuse_if_forked("send a CUDA tensor")
+    return make_copy, (storage.cpu(), gpus.name_of(storage.device.index))
 
 
-def make_empty(gpu: _ipc.Gpu) -> UntypedStorage:
-    return torch.empty(0, dtype=torch.uint8, device=_ipc.device_of(gpu)).untyped_storage()
-
-
-def _refuse_if_unsendable(storage: UntypedStorage) -> None:
-    _driver.refuse_if_forked("send a CUDA tensor")
-    if not _is_native(storage) and was_received(storage) and not _results.sends_must_outlive():
-        raise TorchShareError(
-            "Attempted to send CUDA tensor received from another process, which torch's IPC cannot do. Send "
-            "tensor.clone(), or call torchshare.cuda.share on it in the process that made it: then any "
-            "holder can send it on."
-        )
-
-
-def _is_native(storage: UntypedStorage) -> bool:
-    return _allocation.containing(storage.data_ptr()) is not None
+def make_copy(on_cpu: UntypedStorage, gpu: gpus.Name) -> UntypedStorage:
+    return UntypedStorage(on_cpu.nbytes(), device=gpus.device_of(gpu)).copy_(on_cpu)

@@ -7,44 +7,20 @@ storage that still arrives here is passed to the functions that `torch.multiproc
 that moment, since the library may have replaced those.
 """
 
-import contextlib
 import operator
-import threading
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 
-from .._compat.layouts import buffers
 from .._compat.torch_names import reductions
 from .._config import options
-from .._pickling.message import Message
+from .._pickling import Reduced
+from .._pickling.message import SKIPPED, Message
 from ..errors import TorchShareError
-from . import Reduced
-from .callables import hooks
+from . import cuda, hooks
 
 _KNOWN = ("cpu", "meta", "cuda")
-
-
-class _Thread(threading.local):
-    tries_exports = False
-
-
-_thread = _Thread()
-
-
-@contextlib.contextmanager
-def trying_exports() -> Iterator[None]:
-    """Within this context, a rehearsal really exports CUDA memory, and then releases it again.
-
-    There is no other way to find out whether torch can export it.
-    """
-    outer, _thread.tries_exports = _thread.tries_exports, True
-    try:
-        yield
-    finally:
-        _thread.tries_exports = outer
 
 
 def is_known(tensor: Tensor) -> bool:
@@ -59,17 +35,12 @@ def reduce_plain(tensor: Tensor, message: Message) -> Any:
     if message.remote or tensor.is_conj() or tensor.is_neg() or not tensor.is_leaf:
         return None
     if tensor.is_cuda:
-        from . import cuda
-
         return cuda.reduce_as_torch_does(tensor, _extras(tensor), message)
     if is_known(tensor) or _extras(tensor):
         return None
-    if not message.dry:
-        return reductions.reduce_tensor(tensor)
-    # In a rehearsal, try the storages. Torch's `reduce_tensor` leaves them to the reducer for storages, so
-    # that reducer decides whether the tensor can go.
-    left = buffers(tensor) if _is_stock(reductions.reduce_tensor) else ()
-    return list, ([buffer.untyped_storage() for buffer in left],)
+    if _is_stock(reductions.reduce_tensor):
+        return reductions.reduce_tensor(tensor)  # It has no effect, and leaves the storages to their reducer.
+    return message.effect(reductions.reduce_tensor, tensor, instead=SKIPPED)
 
 
 def reduce_unknown(tensor: Tensor, message: Message) -> Reduced:
@@ -89,12 +60,10 @@ def reduce_storage(storage: UntypedStorage, message: Message) -> Reduced:
     if message.remote:
         raise _refusal(storage.device, message)
     if storage.device.type == "cuda":
-        from . import cuda
-
-        return cuda.reduce_storage(storage, message, try_export=_thread.tries_exports)
+        return cuda.reduce_storage(storage, message)
     if _is_stock(reductions.reduce_storage):
         raise _refusal(storage.device, message)
-    return (object, ()) if message.dry else reductions.reduce_storage(storage)
+    return message.effect(reductions.reduce_storage, storage, instead=SKIPPED)
 
 
 def _extras(tensor: Tensor) -> list[str]:

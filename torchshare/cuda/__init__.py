@@ -8,9 +8,7 @@ from typing import TypeVar
 
 import torch
 
-from .._cuda import driver as _driver
-from .._cuda import move as _move
-from .._cuda import storages as _storages
+from .._cuda import driver, move, storages
 from .._cuda.driver import DeviceLike
 from ..errors import TorchShareError
 
@@ -25,8 +23,8 @@ def is_available() -> bool:
     Like `torch.cuda.is_available()`, it starts the driver, which a child forked afterwards cannot use.
     """
     try:
-        _driver.require_torch()
-        return any(device.supported for device in _driver.devices())
+        driver.require_torch()
+        return any(device.supported for device in driver.devices())
     except TorchShareError:
         return False
 
@@ -39,11 +37,11 @@ def empty(
     The arguments are those of `torch.empty`. `device` is the current GPU by default.
     """
     like = torch.empty(*size, dtype=dtype, device="meta")  # type: ignore[arg-type]
-    ordinal = _driver.require(device)
+    ordinal = driver.require(device)
     tensor = torch.empty(0, dtype=like.dtype, device=torch.device("cuda", ordinal))
     if like.nbytes == 0:
         return tensor.new_empty(like.shape)
-    [storage] = _storages.allocate(ordinal, [like.nbytes])
+    [storage] = storages.allocate(ordinal, [like.nbytes])
     return tensor.set_(storage, 0, like.shape, like.stride())
 
 
@@ -51,7 +49,8 @@ def share(obj: _T) -> _T:
     """Move the CUDA tensors of `obj`, in place, to the kind of memory that `empty` uses, and return `obj`.
 
     `obj` is a tensor, a storage, a module, or a container of them. Views and tied weights stay together.
-    Tensors on other devices, and those that were moved before, are left alone.
+    Tensors on other devices, and those that were moved before, are left alone. If a tensor cannot be moved,
+    this raises `TorchShareError` before any has moved.
     """
-    _move.move(obj)
+    move.move(obj)
     return obj

@@ -8,7 +8,7 @@ import multiprocessing
 import traceback
 from collections.abc import Callable
 
-from ...._cuda import driver as _driver
+from ...._cuda import driver
 from ....errors import TorchShareError
 from . import driver_checks, tensor_checks
 from .harness import NotApplicable, Peer
@@ -19,11 +19,11 @@ _START_METHOD = "forkserver"  # It is fast, and safe after this process has star
 def run() -> int:
     """Print one line for each check. Return 0 only if the driver and tensor checks ran and none failed."""
     try:
-        if not _driver.devices()[0].supported:
+        if not driver.devices()[0].supported:
             raise TorchShareError("cuda:0 lacks virtual memory management or the export of descriptors.")
         multiprocessing.set_forkserver_preload([__name__])
         passed = [_run(f"driver: {name}", check) for name, check in driver_checks.CHECKS.items()]
-        _driver.require_torch()
+        driver.require_torch()
     except TorchShareError as error:
         print(f"FAIL  cannot go on. {error}")
         return 1

@@ -6,9 +6,8 @@ import pickle
 from multiprocessing.reduction import ForkingPickler
 from types import SimpleNamespace
 
-from ...._cuda import allocation as _allocation
-from ...._cuda import driver as _driver
-from ...._cuda.allocation import Allocation
+from ...._cuda import allocations, driver
+from ...._cuda.allocations import Allocation
 from . import raw
 from .harness import Peer, expect, expect_fork_refusal, open_descriptors, reverse_devices
 
@@ -19,7 +18,7 @@ _NOISE_BYTES = 128 << 20
 
 
 def holding(data: bytes) -> Allocation:
-    allocation = _allocation.create(0, len(data))
+    allocation = allocations.create(0, len(data))
     raw.write(allocation, data)
     return allocation
 
@@ -83,7 +82,7 @@ def _busy_sender(peer: Peer) -> None:
 
 
 def _usage(_: object) -> tuple[int, int]:
-    _driver.native().wait_for_releases()
+    driver.native().wait_for_releases()
     return raw.free_bytes(0), open_descriptors()
 
 
@@ -94,7 +93,7 @@ def _memory_returns(peer: Peer) -> None:
 
     def usage() -> list[tuple[int, int]]:
         # The peer sees the whole GPU's free bytes, so our releases count.
-        _driver.native().wait_for_releases()
+        driver.native().wait_for_releases()
         return [peer.call(_usage), _usage(None)]
 
     send(0)

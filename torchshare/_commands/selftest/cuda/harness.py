@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import cloudpickle
 
-from ...._cuda import driver as _driver
+from ...._cuda import driver
 
 _TIMEOUT_S = 60
 
@@ -90,7 +90,7 @@ def expect(what: str, found: object, wanted: object) -> None:
 def expect_refusal(words: str, action: Callable[[], object]) -> None:
     try:
         action()
-    except (RuntimeError, Warning) as error:
+    except RuntimeError as error:
         if words not in str(error):
             raise
     else:
@@ -98,14 +98,14 @@ def expect_refusal(words: str, action: Callable[[], object]) -> None:
 
 
 def expect_fork_refusal(obj: object) -> None:
-    expect("CUDA counts as started", _driver.started(), True)
+    expect("CUDA counts as started", driver.started(), True)
     with Peer("fork") as child:
         expect_refusal("forked after CUDA", lambda: child.keep(obj=obj))
 
 
 def reverse_devices(peer: Peer) -> int:
     """Make a peer that has not started CUDA see the GPUs in reverse. Return its ordinal for our cuda:0."""
-    count = len(_driver.devices())
+    count = len(driver.devices())
     if count < 2:
         raise NotApplicable("it takes two GPUs")
     names = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")[:count]

@@ -5,7 +5,7 @@ import ctypes
 from collections.abc import Iterator
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 
-from ...._cuda.allocation import Allocation
+from ...._cuda.allocations import Allocation
 
 _NON_BLOCKING = 1
 _DELAY_US = 300_000

@@ -7,9 +7,8 @@ from typing import TypeVar
 from torch import Tensor
 
 from .... import cuda
-from ...._compat.cuda import was_received
 from ...._compat.layouts import buffers
-from ...._cuda import allocation as _allocation
+from ...._cuda import allocations
 from .harness import expect
 
 _T = TypeVar("_T", Tensor, list[Tensor])
@@ -29,10 +28,10 @@ class CudaRoute(enum.Enum):
 
     def expect_memory(self, tensor: Tensor, *, arrived: bool = False) -> None:
         for storage in (buffer.untyped_storage() for buffer in buffers(tensor) if buffer.numel()):
-            is_native = _allocation.containing(storage.data_ptr()) is not None
+            is_native = allocations.contains(storage.data_ptr())
             expect("the route", CudaRoute.NATIVE if is_native else CudaRoute.IPC, self)
             if arrived:
-                expect("torch opened it", was_received(storage), self is CudaRoute.IPC)
+                expect("a copy in place of the sender's memory", storage.resizable(), False)
 
 
 def expect_arrivals(kept: SimpleNamespace, route: CudaRoute) -> None:

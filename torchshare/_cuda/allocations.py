@@ -8,18 +8,17 @@ All storages in an allocation share one `Allocation` object, which the pickler's
 message. So sending a model costs one exchange for each allocation, not one for each parameter.
 """
 
-import contextlib
 import itertools
 import os
-import secrets
 import struct
 import weakref
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from .._pickling import message as _message
-from .._system import forks, handover
+from .._pickling import Reduced
+from .._pickling.message import SKIPPED, Message, current
+from .._system import forks, handover, interrupts
 from ..errors import MessageExpired, TorchShareError
-from . import driver as _driver
+from . import driver
 
 _REQUEST = struct.Struct("Q16s?")  # the ticket's number, the allocation's id, whether to send the descriptor
 
@@ -35,17 +34,18 @@ class Ticket(NamedTuple):
 class Allocation:
     """Keeps one allocation mapped in this process."""
 
-    def __init__(self, mapped: _driver.Mapped) -> None:
+    def __init__(self, mapped: driver.Mapped) -> None:
         self.handle, self.id, self.device, self.address, self.size = mapped
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        message = _message.current()
-        if message.dry:
-            return object, ()
-        gpu = _driver.devices()[self.device].uuid
-        _driver.native().synchronize(self.device)
+    def __reduce__(self) -> Reduced:
+        message = current()
+        return message.effect(self._issue_ticket, message, instead=SKIPPED)
+
+    def _issue_ticket(self, message: Message) -> Reduced:
+        gpu = driver.devices()[self.device].uuid
+        driver.native().synchronize(self.device)
         # Export the descriptor while pickling, so that a failure is raised in the sender.
-        _driver.native().descriptor(self.handle)
+        driver.native().descriptor(self.handle)
         handover.offer(_name, _provide)
         number = next(_numbers)
         message.on_failure(lambda: _unread.pop(number, None))
@@ -65,17 +65,21 @@ def process_name() -> str:
 
 
 def create(device: int, size: int) -> Allocation:
-    return _object_for(_driver.native().create(secrets.token_bytes(16), device, size))
+    return _object_for(driver.native().create(os.urandom(16), device, size))
 
 
 def find(id: bytes) -> Allocation | None:
-    mapped = _driver.native().find(id)
+    mapped = driver.native().find(id)
     return _object_for(mapped) if mapped else None
 
 
 def containing(address: int) -> Allocation | None:
-    mapped = _driver.extension.containing(address) if _driver.extension else None
+    mapped = driver.extension.containing(address) if driver.extension else None
     return _object_for(mapped) if mapped else None
+
+
+def contains(address: int) -> bool:
+    return driver.extension is not None and driver.extension.containing(address) is not None
 
 
 def renew(allocation: Allocation) -> None:
@@ -86,7 +90,7 @@ def renew(allocation: Allocation) -> None:
     _objects.pop(allocation.id, None)
 
 
-def _object_for(mapped: _driver.Mapped) -> Allocation:
+def _object_for(mapped: driver.Mapped) -> Allocation:
     allocation = Allocation(mapped)
     return _objects.setdefault(allocation.id, allocation)
 
@@ -96,13 +100,13 @@ def _provide(request: bytes) -> int | None:
     allocation = _unread.pop(number, None) or find(id)  # a message may be loaded more than once
     if allocation is None or not wants_descriptor:
         return None
-    return os.dup(_driver.native().descriptor(allocation.handle))
+    return os.dup(driver.native().descriptor(allocation.handle))
 
 
 def _arrive(ticket: Ticket) -> Allocation:
     try:
-        _driver.refuse_if_forked("receive a CUDA tensor")
-        device = _driver.ordinal_of(ticket.gpu, [device.uuid for device in _driver.devices()])
+        driver.refuse_if_forked("receive a CUDA tensor")
+        device = driver.ordinal_of(ticket.gpu, [device.uuid for device in driver.devices()])
     except TorchShareError:
         _hand_back(ticket)
         raise
@@ -111,7 +115,7 @@ def _arrive(ticket: Ticket) -> Allocation:
         return known
     descriptor = _exchange(ticket)
     try:
-        return _object_for(_driver.native().attach(ticket.id, device, ticket.size, descriptor))
+        return _object_for(driver.native().attach(ticket.id, device, ticket.size, descriptor))
     finally:
         os.close(descriptor)
 
@@ -120,7 +124,7 @@ def _hand_back(ticket: Ticket) -> None:
     if ticket.sender == _name:
         _unread.pop(ticket.number, None)
         return
-    with contextlib.suppress(OSError):  # a sender that has ended holds nothing
+    with interrupts.suppress(OSError):  # a sender that has ended holds nothing
         handover.fetch(ticket.sender, _REQUEST.pack(ticket.number, ticket.id, False))
 
 
@@ -128,11 +132,13 @@ def _exchange(ticket: Ticket) -> int:
     try:
         descriptor = handover.fetch(ticket.sender, _REQUEST.pack(ticket.number, ticket.id, True))
     except ConnectionError as error:
+        interrupts.reraise(error)
         raise MessageExpired(
             "Cannot receive a CUDA tensor: its sender has ended. GPU memory is handed over when the message "
             "is read, so keep the sender alive until then; the tensor outlives it afterwards."
         ) from error
     except OSError as error:
+        interrupts.reraise(error)
         raise TorchShareError(f"Cannot fetch a CUDA tensor from its sender: {error}.") from error
     if descriptor is None:
         raise MessageExpired(
@@ -144,7 +150,7 @@ def _exchange(ticket: Ticket) -> int:
 
 def _become_new_process() -> None:
     global _name
-    _name = f"gpu-{secrets.token_hex(16)}"
+    _name = f"gpu-{os.urandom(16).hex()}"
     _unread.clear()
 
 
