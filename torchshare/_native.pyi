@@ -56,6 +56,8 @@ class Heap:
     def allocate(self, length: int, source: int, /) -> Hold:
         """A new block, with `length` bytes copied from the address `source` unless that is 0."""
     def zeros(self, length: int, /) -> Hold: ...
+    def gather(self, parts: list[tuple[int, int, int]], /) -> Hold:
+        """A new block, with bytes copied into it for each offset, source address and length."""
     def snapshot(self, buffer: Any, /) -> Hold:
         """A new block with the bytes of a C- or Fortran-contiguous buffer. No other thread runs meanwhile."""
     def redeem_into(self, ticket: bytes, buffer: Any, /) -> bool:

@@ -15,9 +15,9 @@ from queue import Full
 from typing import TYPE_CHECKING, Any, Generic, Protocol, Self, TypeVar
 
 from .._heap import family
+from .._pickling import Reduced
 from .._pickling import message as _message
 from .._pickling.message import Message, Route
-from .._reducers import Reduced
 from .._system.extension import native
 from ..errors import TorchShareError
 from . import loading
@@ -81,9 +81,7 @@ class Queue(Generic[_T]):
             self._transport, self._route = place, Route()
         else:
             self._transport = native.open_queue(place, ForkingPickler, loading)
-            # A sender from another family leaves large arrays in the pickle, which is stored in the queue's
-            # heap. A block for them would be in the sender's heap, which may end before they are read.
-            self._route = Route(place.name(), cargo="objects" if place.heap is family.home() else None)
+            self._route = route_to(place)._replace(cargo="objects")
         self._maxsize, self._closed = maxsize, False
 
     @property
@@ -173,11 +171,7 @@ class Queue(Generic[_T]):
         return (attributes, added) if added else attributes
 
     def __reduce__(self) -> Reduced:
-        if _message.thread.message is None and get_spawning_popen() is None:
-            raise TorchShareError(
-                "A torchshare.Queue cannot be copied or saved. Pass it to a process as an argument, or send "
-                "it in a message."
-            )
+        refuse_to_save("Queue")
         return _reduce_queue(self)
 
     @classmethod
@@ -187,11 +181,31 @@ class Queue(Generic[_T]):
         return queue
 
 
+def route_to(place: Hold) -> Route:
+    """What is put belongs to where it is put: a sender from another family allocates in the queue's heap."""
+    return Route(place.name(), heap=None if place.heap is family.home() else place.heap)
+
+
+def refuse_to_save(name: str) -> None:
+    """Raises unless the caller's `__reduce__` was called for a message or a starting process."""
+    if _message.thread.message is None and get_spawning_popen() is None:
+        raise TorchShareError(
+            f"A torchshare.{name} cannot be copied or saved. Pass it to a process as an argument, or send "
+            "it in a message."
+        )
+
+
 def _reduce_queue(queue: Queue[Any]) -> Reduced:
-    message, hold = _message.current(), queue._transport.hold()
+    message, transport = _message.current(), queue._transport
     if message.remote:
         raise TorchShareError("A torchshare.Queue cannot go to another host. Send its items instead.")
-    place = queue._transport if hold is None else b"" if message.dry else message.issue(hold)
+    place: Any = transport
+    if (hold := transport.hold()) is not None:
+        # A new queue for the reply to a request moves along with the request, like a tensor.
+        if message.route.heap is not None and message.effect(place.move, message.route.heap):
+            hold = place.hold()
+            queue._route = route_to(hold)._replace(cargo="objects")
+        place = message.issue(hold)
     return type(queue)._arrive, (place, queue._maxsize), queue.__getstate__()
 
 

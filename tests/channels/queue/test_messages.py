@@ -131,16 +131,6 @@ def test_without_a_heap_a_queue_in_a_message_is_refused(configure):
         q.put(q)
 
 
-def test_a_pickler_that_the_program_has_replaced_is_used(monkeypatch, blocks):
-    pickler, q, calls = multiprocessing.reduction.ForkingPickler, torchshare.Queue(), []
-    dumps = pickler.dumps
-    monkeypatch.setattr(pickler, "dumps", lambda obj: calls.append(1) or dumps(obj))
-    q.put_many([torch.ones(2), torch.ones(3)])
-    assert q.get().tolist() == [1, 1] and calls == [1, 1]
-    q.close()
-    assert blocks() == 0
-
-
 @pytest.mark.slow
 def test_another_program_uses_both_ends_and_its_tensors_can_be_sent_on():
     result = run_script(

@@ -219,6 +219,15 @@ void Heap::fill(const Allocation& allocation, const void* source) const {
   if (header_.writer == record.serial) header_.last_write = 0;
 }
 
+void Heap::gather(const Allocation& allocation, const std::vector<Part>& parts) const {
+  const auto& [block, file_offset, warm, mapped] = allocation;
+  fill({{block.record, block.address, warm}, file_offset, warm, mapped}, nullptr);
+  for (const auto& [offset, source, length] : parts) {
+    const Hold part{block.record, block.address + offset, length};
+    fill({part, file_offset + offset, std::min(less(warm, offset), length), true}, source);
+  }
+}
+
 // The edges of a cold range can lie in pages that were never punched out, so its bytes are not known to be zeros.
 // Punching its whole pages again costs next to nothing, and makes sure.
 void Heap::clear(const Allocation& allocation) const {

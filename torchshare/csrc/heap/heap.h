@@ -34,6 +34,13 @@ struct Allocation {
   bool mapped;    // this process has used those pages before
 };
 
+// Bytes that go to `offset` in a block.
+struct Part {
+  uint64_t offset;
+  const void* source;
+  uint64_t length;
+};
+
 // A seat pins what is sent to a child that is about to start. It lasts while `descriptor` is open in any process.
 struct Seat {
   Descriptor descriptor;
@@ -60,6 +67,8 @@ class Heap {
   Allocation allocate(uint64_t length);
   // Gives the block its pages, and copies `source` into them unless it is null. Takes no lock.
   void fill(const Allocation& allocation, const void* source) const;
+  // Like fill(), for bytes that come from several places. The gaps between them may stay without pages.
+  void gather(const Allocation& allocation, const std::vector<Part>& parts) const;
   // Like fill(), with zeros.
   void clear(const Allocation& allocation) const;
   // Maps a block that this process holds copy-on-write. The mapping starts at the edge of the block's first page, and

@@ -98,6 +98,23 @@ PyObject* heap_zeros(HeapObject* self, PyObject* number) {
   });
 }
 
+PyObject* heap_gather(HeapObject* self, PyObject* list) {
+  return entry([&] {
+    std::vector<heap::Part> parts;
+    uint64_t end = 0;
+    for (Py_ssize_t at = 0; at < PyList_Size(list); ++at) {
+      K offset, address, length;
+      if (!PyArg_ParseTuple(PyList_GetItem(list, at), "KKK", &offset, &address, &length)) throw Raised();
+      parts.push_back({offset, reinterpret_cast<const void*>(address), length});
+      end = std::max<uint64_t>(end, offset + length);
+    }
+    return new_block(self, end, [&](const heap::Allocation& allocation) {
+      const auto gather = [&] { self->heap->gather(allocation, parts); };
+      end >= kSmallestWithoutGil ? without_gil(gather) : gather();
+    });
+  });
+}
+
 PyObject* heap_snapshot(HeapObject* self, PyObject* source) {
   return entry([&] {
     const Buffer buffer(source, PyBUF_ANY_CONTIGUOUS);
@@ -292,6 +309,7 @@ PyObject* origin(PyObject*, PyObject* bytes) {
 PyMethodDef heap_methods[] = {
     method("allocate", heap_allocate, METH_FASTCALL),
     method("zeros", heap_zeros, METH_O),
+    method("gather", heap_gather, METH_O),
     method("snapshot", heap_snapshot, METH_O),
     method("redeem", heap_redeem, METH_O),
     method("redeem_into", heap_redeem_into, METH_FASTCALL),

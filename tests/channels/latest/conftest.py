@@ -1,0 +1,1 @@
+from tests.channels.queue.conftest import blocks, transport  # noqa: F401
