@@ -1,13 +1,26 @@
 """Tensors and models cross processes whole and fast. Importing this package is the whole set-up."""
 
+import gc as _gc
 import importlib as _importlib
 import typing as _typing
 
-from ._diagnose import check
-from ._heap.api import configure, empty, stats, trim
-from ._patches import install, uninstall
-from ._reducers.local import Local
-from .errors import MessageExpired, TorchShareError, TorchShareWarning, WorkerError
+import torch as _torch  # noqa: F401
+
+# The objects that an import makes all stay alive, yet they would set off a collection. After torch's import,
+# that can take longer than everything else here.
+_was_collecting = _gc.isenabled()
+_gc.disable()
+try:
+    from ._diagnose import check
+    from ._heap.api import configure, empty, stats, trim
+    from ._patches import install, uninstall
+    from ._reducers.local import Local
+    from .errors import MessageExpired, TorchShareError, TorchShareWarning, WorkerError
+
+    install()
+finally:
+    if _was_collecting:
+        _gc.enable()
 
 if _typing.TYPE_CHECKING:
     from . import cuda as cuda
@@ -62,6 +75,3 @@ def __getattr__(name: str) -> object:
 
 def __dir__() -> list[str]:
     return sorted({*globals(), *__all__, "cuda", "distributed"})
-
-
-install()

@@ -1,13 +1,20 @@
 """Large arrays and pickles go through the heap on a queue's own pipe, and arrive as on stock Python."""
 
+import contextlib
 import itertools
 import multiprocessing
+import os
 import pickle
+import resource
+import sys
+import threading
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing.reduction import ForkingPickler
+from pathlib import Path
 
 import numpy
 import pytest
+import torch
 from torch.utils.data import DataLoader
 
 import torchshare
@@ -163,3 +170,108 @@ def test_a_pool_does_not_read_its_whole_input(size):
         assert torchshare.stats().used_bytes <= before + 4 * MIB + 2 * size
         go.set()
         assert set(lengths) == {size}
+
+
+class Guarded(numpy.ndarray):
+    """Only its own pickling code may look at it."""
+
+    def __getattribute__(self, name):
+        assert name not in ("base", "flags", "nbytes", "dtype", "shape"), name
+        return super().__getattribute__(name)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda data: data.view(Guarded),
+        lambda data: numpy.ma.array(data, mask=data > 50, fill_value=7),
+        lambda data: numpy.rec.fromarrays([data, data]),
+        lambda data: numpy.ma.masked,
+    ],
+)
+def test_a_subclass_is_pickled_by_its_own_code(make):
+    array, queue = make(noise("f8")), fork.Queue()
+    queue.put(array)
+    assert pickle.dumps(queue.get(timeout=TIMEOUT)) == pickle.dumps(pickle.loads(pickle.dumps(array)))
+
+
+def test_an_array_that_is_being_updated_arrives_as_one_version():
+    counts, queue = numpy.zeros(4 * MIB, "u1"), fork.Queue()
+    ends = counts[:: len(counts) - 1]
+    with tiny_switch_interval():
+        for _ in range(20):
+            queue.put(counts)
+            while queue.empty():
+                ends += 1  # Both change in one step, which holds the GIL.
+            arrived = queue.get()
+            assert arrived[0] == arrived[-1]
+
+
+@contextlib.contextmanager
+def tiny_switch_interval():
+    before = sys.getswitchinterval()
+    sys.setswitchinterval(1e-4)
+    yield
+    sys.setswitchinterval(before)
+
+
+def limit_address_space(*_):
+    size = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (size + 24 * MIB,) * 2)
+
+
+def close_descriptors(tasks, answers):
+    for descriptor in set(range(3, 1024)) - {tasks._reader.fileno(), answers._writer.fileno()}:
+        os.closerange(descriptor, descriptor + 1)
+
+
+def echo_restricted(restrict, tasks, answers):
+    restrict(tasks, answers)
+    answers.put("ready")
+    answers.put(tasks.get())
+    answers.put(len(bytearray(16 * MIB)))
+
+
+@pytest.mark.parametrize("restrict", [limit_address_space, close_descriptors])
+@pytest.mark.parametrize("item", [noise("f4"), noise("f4").tobytes()], ids=["array", "bytes"])
+def test_a_restricted_process_receives_and_sends(restrict, item):
+    tasks, answers = fork.SimpleQueue(), fork.SimpleQueue()
+    torchshare.trim()
+    child = fork.Process(target=echo_restricted, args=(restrict, tasks, answers), daemon=True)
+    child.start()
+    answers.get()
+    tasks.put(item)
+    assert answers._reader.poll(TIMEOUT) and bytes(answers.get()) == bytes(item)
+    assert answers._reader.poll(TIMEOUT) and answers.get() == 16 * MIB
+    child.join(TIMEOUT)
+
+
+class FailsToLoad:
+    def __reduce__(self):
+        return int, ("no number",)
+
+
+@pytest.mark.parametrize("filler", [b"", bytes(100_000)], ids=["small", "large"])
+@pytest.mark.parametrize("kind", ["Queue", "SimpleQueue", "Pipe", "Pool"])
+def test_nothing_stays_behind_a_message_that_fails_to_load(kind, filler):
+    def item():
+        return FailsToLoad(), numpy.ones(MIB, "u1"), torch.ones(3), torch.nn.Linear(1, 1), filler
+
+    with contextlib.ExitStack() as stack:
+        if kind == "Pool":
+            pool, results = stack.enter_context(fork.Pool(1)), []
+            send, receive = (
+                lambda obj: results.append(pool.apply_async(len, (obj,))),
+                lambda: results.pop().get(TIMEOUT),
+            )
+        elif kind == "Pipe":
+            reader, writer = fork.Pipe()
+            send, receive = lambda obj: threading.Thread(target=writer.send, args=(obj,)).start(), reader.recv
+        else:
+            queue = getattr(fork, kind)()
+            send, receive = queue.put, queue.get
+        before = settled().tickets
+        send(item())
+        with pytest.raises(ValueError, match="no number"):
+            receive()
+        assert settled().tickets == before

@@ -1,5 +1,6 @@
 """A put that writes its message itself behaves as one that leaves it to the feeder."""
 
+import importlib
 import multiprocessing
 import pickle
 import queue as stdlib_queue
@@ -154,3 +155,30 @@ def test_each_senders_order_holds_whichever_thread_writes(size):
     for sender in senders:
         sender.join(TIMEOUT)
     assert received == [list(range(1500))] * 4
+
+
+@pytest.mark.parametrize(
+    ("package", "item"), [("busy1", "Job(1)"), ("busy2", "work"), ("busy3", "Job"), ("busy4", "inner.Job(1)")]
+)
+def test_put_does_not_wait_for_another_threads_import(package, item, tmp_path, monkeypatch):
+    definitions = (
+        "import dataclasses\nJob = dataclasses.make_dataclass('Job', ['number'])\nJob.__module__ = __name__\n"
+    )
+    program = f"""if True:
+        import multiprocessing, threading
+        from . import inner
+
+        def work():
+            pass
+
+        jobs = multiprocessing.Queue()
+        filler = threading.Thread(target=jobs.put, args=({item},), daemon=True)
+        filler.start(), filler.join(20)
+        stuck = filler.is_alive()
+    """
+    (tmp_path / package).mkdir()
+    (tmp_path / package / "inner.py").write_text(definitions)
+    (tmp_path / package / "__init__.py").write_text(definitions + program)
+    monkeypatch.syspath_prepend(tmp_path)
+    busy = importlib.import_module(package)
+    assert busy.jobs.get(timeout=TIMEOUT) and not busy.stuck

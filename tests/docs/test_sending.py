@@ -225,7 +225,7 @@ class PicklesItself:
 def test_a_thread_local_is_kept_in_a_plain_attribute_or_goes_through_a_simple_queue():
     local, queue, simple = threading.local(), multiprocessing.Queue(), multiprocessing.SimpleQueue()
     local.step = 7
-    with pytest.warns(TorchShareWarning, match=r"The content of a threading\.local"):
+    with pytest.raises(TorchShareError, match=r"The content of a threading\.local"):
         queue.put(PicklesItself(local))
         queue.get(timeout=TIMEOUT)
     queue.put(Plain(local))

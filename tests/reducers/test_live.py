@@ -102,9 +102,9 @@ def test_thread_local_data_has_the_sending_threads_values(channel):
 
 def test_thread_local_data_that_the_sending_thread_cannot_see_is_named():
     queue, hidden = multiprocessing.Queue(), collections.deque([threading.local()])
-    with pytest.warns(torchshare.TorchShareWarning, match="content of a threading.local"):
-        queue.put(hidden)
-        assert len(queue.get(timeout=TIMEOUT)) == 1
+    queue.put(hidden)
+    with pytest.raises(torchshare.TorchShareError, match=r"content of a threading\.local"):
+        queue.get(timeout=TIMEOUT)
 
 
 def test_other_threads_of_the_receiver_start_afresh(peer):
@@ -165,3 +165,11 @@ def test_a_local_needs_a_factory_that_can_go(peer):
         torchshare.Local(lock)
     with pytest.raises(TypeError, match=r"model\.guard"):
         peer.echo(holding(guard=torchshare.Local(lambda: lock)))
+
+
+def test_a_bars_iterable_arrives_or_raises_when_it_is_used(peer):
+    assert peer.call(list, tqdm(collections.deque("ab"), file=io.StringIO())) == ["a", "b"]
+    bar = tqdm((letter for letter in "ab"), file=io.StringIO(), initial=1)
+    assert peer.call(getattr, bar, "n") == 1
+    with pytest.raises(torchshare.TorchShareError, match="its generator could not be pickled"):
+        peer.call(list, bar)

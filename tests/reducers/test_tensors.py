@@ -1,5 +1,6 @@
 """Every kind of tensor that torch has arrives right, or is refused by name."""
 
+import operator
 import pickle
 import threading
 from multiprocessing.reduction import ForkingPickler
@@ -361,11 +362,19 @@ def test_check_moves_nothing():
     assert not any(tensor.is_shared() for tensor in tensors)
 
 
-@pytest.mark.parametrize("named", [False, True])
-def test_a_parameter_whose_class_the_receiver_lacks_arrives_as_a_plain_one(peer, monkeypatch, named):
+def test_a_parameters_class_that_has_no_name_goes_by_value(peer):
+    class Local(torch.nn.Parameter):
+        def twice(self):
+            return self.item() * 2
+
+    sent = [Local(torch.ones(1)), Local(torch.ones(1))]
+    assert peer.call(operator.methodcaller("twice"), sent[0]) == 2
+    assert [type(each) for each in peer.echo(sent)] == [Local, Local]
+
+
+def test_a_parameter_whose_class_cannot_be_had_arrives_as_a_plain_one(peer, monkeypatch):
     cls = type("OnlyHere", (torch.nn.Parameter,), {"__module__": __name__})
-    if named:
-        monkeypatch.setitem(globals(), "OnlyHere", cls)
+    monkeypatch.setitem(globals(), "OnlyHere", cls)
     with pytest.warns(torchshare.TorchShareWarning, match="class OnlyHere of a Parameter is left out"):
         assert type(peer.echo(cls(torch.ones(1)))) is torch.nn.Parameter
 

@@ -66,7 +66,6 @@ _PICKLING: list[Name | Field] = [
     Name(_REDUCTIONS, "reduce_storage"),
     Name(_REDUCTIONS, "reduce_tensor"),
     _REGISTERED_REDUCERS,
-    Name("pickle", "_Unpickler"),
 ]
 
 NEEDS: dict[str, list[Name | Field]] = {
@@ -138,7 +137,10 @@ NEEDS: dict[str, list[Name | Field]] = {
         Field("threading", "Condition", "_waiters"),
         Name(_QUEUES, "_sentinel"),
     ],
-    "pools": [*_fields("multiprocessing.pool", "Pool", "_inqueue", "_outqueue")],
+    "pools": [*_fields("multiprocessing.pool", "Pool", "_ctx", "_inqueue", "_outqueue")],
+    "executors": [
+        *_fields("concurrent.futures.process", "ProcessPoolExecutor", "_call_queue", "_mp_context")
+    ],
     "loader errors": [Name("torch._utils", "ExceptionWrapper")],
     "collate": [*_COO_PARTS],
     "sparse DDP": [
@@ -213,5 +215,5 @@ INCIDENTAL = {
     *("_is_full_backward_hook", "_packed_params", "_tensor_name", "_torchdynamo_orig_callable"),
     *("_fds", "_opt_called", "_wrapped_by_lr_sched"),
     *("_target", "_handle_tasks", "_handle_results", "_ExecutorManagerThread", "_pin_memory_loop"),
-    *("_abc_impl", "_at_fork_reinit", "_get_memory_usage", "_io", "_dynamo"),
+    *("_abc_impl", "_initializing", "_at_fork_reinit", "_get_memory_usage", "_io", "_dynamo"),
 }

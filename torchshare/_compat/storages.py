@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import UntypedStorage
 
+from .._system import interrupts
 from .._system.extension import native
 
 Swap = Callable[[UntypedStorage, UntypedStorage], object]
@@ -40,7 +41,8 @@ def _swaps(candidate: Swap) -> bool:
         if (bytes(tensor.tolist()), bytes(other.tolist())) != (b"new", b"old"):
             return False
         candidate(first, empty)
-    except (AttributeError, RuntimeError, TypeError):
+    except (AttributeError, RuntimeError, TypeError) as error:
+        interrupts.reraise(error)
         return False
     return (first.nbytes(), first.resizable(), empty.nbytes(), empty.resizable()) == (0, True, 3, False)
 

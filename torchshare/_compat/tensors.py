@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.autograd import forward_ad
 
+from .._system import interrupts
 from .._system.extension import native
 from . import probes
 from .storages import revive, swap
@@ -153,7 +154,8 @@ def _probe(feature: str, find: Any, failed: Any) -> Any:
     try:
         with torch.inference_mode(False):
             found = find() if probes.works(feature) else failed
-    except Exception:
+    except Exception as error:
+        interrupts.reraise(error)
         found = failed
     if found == failed and probes.works(feature):
         probes.report(feature, "torch's C++ objects are not as expected")

@@ -4,9 +4,8 @@ If a name is missing, a stand-in takes its place so that the import can finish. 
 the feature that is off without it.
 """
 
-import collections
 import contextlib
-from typing import Any, ClassVar
+from typing import Any
 
 from torch.nn import UninitializedBuffer, UninitializedParameter
 
@@ -37,11 +36,3 @@ LAZY: tuple[type, ...] = (_mixin,) if _mixin else (UninitializedParameter, Unini
 DisableTorchFunctionSubclass: Any = probes.find(
     "torch._C", "DisableTorchFunctionSubclass", contextlib.nullcontext
 )
-
-
-class _NoUnpickler:
-    dispatch: ClassVar[Any] = collections.defaultdict(object)
-
-
-# The unpickler that is written in Python, whose opcodes can be replaced.
-PythonUnpickler: Any = probes.find("pickle", "_Unpickler", _NoUnpickler)

@@ -8,10 +8,11 @@ import functools
 import sys
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
-from .._pickling import ATOMS
-from .._pickling.message import thread
+from .._pickling import ATOMS, trial
+from .._pickling.message import Message, thread
+from ..errors import TorchShareError
 from .installation import Feature, Patch
 
 _OPTIONS = ("total", "desc", "unit", "unit_scale", "unit_divisor", "leave", "bar_format")
@@ -41,8 +42,7 @@ def reduce_bar(stock: Callable[[Any, int], Any]) -> Callable[[Any, int], Any]:
         if type(self.iterable) in _PLAIN_ITERABLES:
             state["iterable"] = self.iterable
         elif self.iterable is not None and (message := thread.message):
-            cause = f"it is a {type(self.iterable).__name__}"
-            message.leave_out("The iterable of a tqdm bar", cause, "Send it by itself, and wrap it there.")
+            state["iterable"] = message.effect(_iterable_to_send, self.iterable, message)
         added = {name: value for name, value in vars(self).items() if name not in _fields(base)}
         # A subclass that draws elsewhere, as a notebook's does, cannot work without its display. It arrives
         # as a plain tqdm bar.
@@ -51,6 +51,24 @@ def reduce_bar(stock: Callable[[Any, int], Any]) -> Callable[[Any, int], Any]:
         return make, (), (state | added, {"__class__": cls})
 
     return __reduce_ex__
+
+
+def _iterable_to_send(iterable: object, message: Message) -> object:
+    """A bar that is only stored somewhere must not fail a message, even if it wraps a generator."""
+    return iterable if trial.failure_of(iterable, message) is None else _Behind(type(iterable).__name__)
+
+
+class _Behind:
+    """Stands for an iterable that cannot be pickled."""
+
+    def __init__(self, kind: str) -> None:
+        self._kind = kind
+
+    def __iter__(self) -> NoReturn:
+        raise TorchShareError(
+            f"This tqdm bar came from another process, and its {self._kind} could not be pickled. Make the "
+            "iterable in this process, and wrap it here."
+        )
 
 
 @functools.cache

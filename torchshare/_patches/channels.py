@@ -1,6 +1,6 @@
 """The standard library's channels: pickling, starting a child, connections, queues and pools."""
 
-import os
+import sys
 from multiprocessing.connection import Connection
 
 from .._channels import connections, feeder, forking_pickler, pools, queues, startup
@@ -25,7 +25,7 @@ FEATURES = [
     ),
     Feature(
         "descriptors in trials",
-        [Patch(_REDUCTION, "DupFd", forking_pickler.dup_fd)] if os.name == "posix" else [],
+        [Patch(_REDUCTION, "DupFd", forking_pickler.dup_fd)] if sys.platform != "win32" else [],
     ),
     Feature(
         "start-up data",

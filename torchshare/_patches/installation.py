@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from .._compat import probes
-from .._system import imports
+from .._system import imports, interrupts
 
 Undo = Callable[[], object]
 
@@ -125,6 +125,7 @@ class Installation:
                     undo.append(step)
             except Exception as error:
                 _unwind(undo)
+                interrupts.reraise(error)
                 return str(error) if isinstance(error, _Mismatch) else f"{change} failed with {error!r}"
         self._undo += undo
         return None

@@ -12,6 +12,7 @@ from typing import Any
 from .._compat import probes
 from .._pickling import Reduced
 from .._pickling.message import current
+from ..errors import TorchShareError
 
 # Threads that pickle (_WRITERS) or load (_READERS) messages on behalf of another thread. Each is known by the
 # name of its target function, or of its class.
@@ -51,10 +52,10 @@ def reduce_thread_local(local: Any) -> Any:
     if values is None:
         values = dict(local.__dict__)
         if _thread_is(_WRITERS):
-            message.leave_out(
-                "The content of a threading.local",
-                "it was out of sight when the message was queued, and another thread pickles it",
-                "Keep it in a plain attribute, list or dict, or send it through a Pipe or SimpleQueue.",
+            raise TorchShareError(
+                "The content of a threading.local cannot be sent: it was out of sight when the message was "
+                "queued, and another thread pickles it. Keep it in a plain attribute, list or dict, or send "
+                "it through a Pipe or SimpleQueue."
             )
     names = copyreg._slotnames(cls)  # type: ignore[attr-defined]
     slots = {name: getattr(local, name) for name in names if hasattr(local, name)}

@@ -1,48 +1,64 @@
-"""A subclass of Parameter that the receiver cannot import arrives as Parameter, as it does on stock torch."""
+"""The class of a Parameter. It goes by value if the receiver may be unable to import it.
+
+Stock torch sends any subclass of Parameter as a plain one. So a class that can go neither way must not fail
+the message, and is left out like an attribute.
+"""
 
 import importlib
+import operator
+import pickle
+import weakref
 from typing import Any
 
 from torch import Tensor
 from torch.nn import Parameter
 
+from .._heap import family
 from .._pickling import Reduced, trial
-from .._pickling.message import Message, leave_out
-from .._pickling.namespaces import has_name, lookup
+from .._pickling.by_value import ByValue
+from .._pickling.message import Message, current, leave_out
+from .._pickling.pickler import Inside
+from .._system import interrupts
 from . import attributes
 
 
+class _Class:
+    def __init__(self, cls: type) -> None:
+        self._cls = cls
+
+    def __reduce__(self) -> Reduced:
+        return find_class, (self._cls.__module__, self._cls.__qualname__, current().effect(self._by_value))
+
+    def _by_value(self) -> bytes | None:
+        rules = ByValue()
+        if rules.sends_by_value(self._cls) and trial.Trial(current(), rules).failure_of(self._cls) is None:
+            return Inside(self._cls, rules).dumps()
+        return None
+
+
+# A class keeps its wrapper for as long as a pickler remembers that, so a message has each class once.
+_wrappers: weakref.WeakValueDictionary[type, _Class] = weakref.WeakValueDictionary()
+
+
 def reference_to(cls: type[Tensor], message: Message) -> Any:
-    """Returns what to pickle for `cls`. It loads as that class, or else as Parameter, with a warning."""
+    """Returns what to pickle for `cls`."""
     if cls is Parameter or Parameter not in cls.__mro__ or attributes.has_own_state(cls):
         return cls
     if cls.__torch_dispatch__ is not Tensor.__torch_dispatch__ or message.table is None:
         return cls
-    if message.rules.sends_by_value(cls) and trial.failure_of(cls, message) is None:
-        return cls
-    if has_name(cls):
-        return _Name(cls)
-    message.effect(_plain_parameter, cls.__qualname__, "pickle cannot find it by its name")
-    return Parameter
+    if message.rules.sends_by_value(cls) and message.effect(trial.failure_of, cls, message) is None:
+        return cls  # The rest of the message may refer to the class too.
+    return _wrappers.setdefault(cls, _Class(cls))
 
 
-class _Name:
-    def __init__(self, cls: type) -> None:
-        self.cls = cls
-
-    def __reduce__(self) -> Reduced:
-        return find_class, (self.cls.__module__, self.cls.__qualname__)
-
-
-def find_class(module: str, qualname: str) -> type[Tensor]:
+def find_class(module: str, qualname: str, by_value: bytes | None) -> type[Tensor]:
     try:
-        importlib.import_module(module)
-    except ImportError as error:
-        return _plain_parameter(qualname, error)
-    return lookup(module, qualname) or _plain_parameter(qualname, f"{module} has no such name here")
-
-
-def _plain_parameter(name: str, cause: object) -> type[Tensor]:
-    remedy = "It arrives as a plain Parameter. Define the class at the top level of a module."
-    leave_out(f"The class {name} of a Parameter", cause, remedy)
-    return Parameter
+        if by_value is not None:
+            return pickle.loads(by_value)
+        return operator.attrgetter(qualname)(importlib.import_module(module))
+    except Exception as error:
+        interrupts.reraise(error)
+        family.cancel_unread(by_value or b"")
+        remedy = "It arrives as a plain Parameter. Define the class in a module that the receiver can import."
+        leave_out(f"The class {qualname} of a Parameter", error, remedy)
+        return Parameter

@@ -8,6 +8,7 @@ from torch import Tensor, UntypedStorage
 from .._compat import probes
 from .._compat.torch_names import reductions
 from .._pickling import Reduced
+from .._system import interrupts
 from ..errors import TorchShareError
 
 
@@ -17,7 +18,8 @@ def reduce_quantized(tensor: Tensor) -> Reduced:
     view = tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
     try:
         scheme = tensor.qscheme()
-    except RuntimeError:  # torch.empty() gives a quantized dtype no parameters
+    except RuntimeError as error:  # torch.empty() gives a quantized dtype no parameters
+        interrupts.reraise(error)
         return make_unscaled, (tensor.untyped_storage(), tensor.dtype, view)
     parameters: tuple[Any, ...]
     if scheme == torch.per_tensor_affine:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .._pickling import Reduced
+from .._system import interrupts
 from ..errors import TorchShareError
 
 
@@ -16,7 +17,8 @@ def is_wrapper(tensor: Tensor) -> bool:
         return True
     try:
         return tensor.untyped_storage().data_ptr() == 0
-    except (RuntimeError, NotImplementedError):
+    except RuntimeError as error:
+        interrupts.reraise(error)
         return True
 
 

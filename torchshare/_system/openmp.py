@@ -20,6 +20,7 @@ from typing import Any
 
 import torch
 
+from . import interrupts
 from .extension import native
 from .mappings import Mappings
 
@@ -89,7 +90,8 @@ def _may_have_inherited(function: Any) -> bool:
             return True
         address = ctypes.cast(function, ctypes.c_void_p).value or 0
         mine, parents = Mappings().position_of(address), Mappings(parent).position_of(address)
-    except OSError:
+    except OSError as error:
+        interrupts.reraise(error)
         return True
     return mine is None or mine == parents
 
