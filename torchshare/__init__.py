@@ -11,7 +11,6 @@ import torch as _torch  # noqa: F401
 _was_collecting = _gc.isenabled()
 _gc.disable()
 try:
-    from ._diagnose import check
     from ._heap.api import configure, empty, stats, trim
     from ._patches import install, uninstall
     from ._reducers.local import Local
@@ -28,6 +27,7 @@ if _typing.TYPE_CHECKING:
     from ._channels.heap_queue import Queue
     from ._data.freezing import freeze
     from ._data.per_host import per_host
+    from ._diagnose.report import check
     from ._training import Run, Worker, get_context, hogwild, share
 
 __version__ = "0.2.0"
@@ -58,6 +58,7 @@ _HOMES = {
     "Latest": "._channels.latest",
     "Queue": "._channels.heap_queue",
     "Rows": "._data.rows",
+    "check": "._diagnose.report",
     "freeze": "._data.freezing",
     "per_host": "._data.per_host",
     **dict.fromkeys(("Run", "Worker", "get_context", "hogwild", "share"), "._training"),

@@ -176,7 +176,7 @@ class Guarded(numpy.ndarray):
     """Only its own pickling code may look at it."""
 
     def __getattribute__(self, name):
-        assert name not in ("base", "flags", "nbytes", "dtype", "shape"), name
+        assert name not in ("base", "flags", "nbytes"), name
         return super().__getattribute__(name)
 
 

@@ -26,13 +26,22 @@ def test_any_order_of_imports_and_twice(first):
     """)
 
 
-def test_the_import_loads_no_other_library():
+def test_the_import_loads_all_that_an_ordinary_send_needs_and_little_else():
     run_script("""
         import sys, torch
         before = set(sys.modules)
         import torchshare
         added = {name.partition(".")[0] for name in set(sys.modules) - before}
-        assert added - sys.stdlib_module_names <= {"torchshare", "cloudpickle"}, added
+        assert added - sys.stdlib_module_names <= {"torchshare"}, added
+        late = "_training", "_data", "_commands", "_diagnose.walk", "_pickling.by_value"
+        assert [name for name in late if f"torchshare.{name}" in sys.modules] == []
+
+        import multiprocessing.synchronize, numpy
+        queue, model, matrix = multiprocessing.Queue(), torch.nn.Linear(2, 2), torch.eye(2).to_sparse()
+        loaded = set(sys.modules)
+        for item in model, matrix, numpy.ones(100_000), {"step": 1}:
+            queue.put(item), queue.get(timeout=60)
+        assert {name for name in set(sys.modules) - loaded if name.startswith("torchshare")} == set()
     """)
 
 

@@ -9,7 +9,7 @@ from tests.compat.scenarios import run_scenarios
 
 SCRIPT = """
 import multiprocessing, multiprocessing.connection, multiprocessing.queues, multiprocessing.synchronize
-import multiprocessing.pool, multiprocessing.popen_fork, select, threading
+import multiprocessing.heap, multiprocessing.pool, multiprocessing.popen_fork, select, threading
 import numpy, torch, torch._dynamo
 from multiprocessing import reduction
 

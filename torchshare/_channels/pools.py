@@ -7,9 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from .._pickling import script
-from .._pickling.by_value import ForChild
 from .._pickling.message import Rules
+from .._system import imports
 from . import routes
 from .scan import BUDGET, actions, prepare, scan
 
@@ -78,7 +77,11 @@ def worker_loop(stock: Method) -> Method:
 
 def _rules_for(context: Any) -> type[Rules] | None:
     """The rules for tasks. Workers that are not forked lack what a notebook has defined."""
-    return ForChild if script.child_lacks_definitions() and context.get_start_method() != "fork" else None
+    if context.get_start_method() == "fork":
+        return None
+    with imports.lock:
+        from .._pickling import by_value, script
+    return by_value.ForChild if script.child_lacks_definitions() else None
 
 
 def _assign(queue: Any, cargo: str, **fields: Any) -> None:

@@ -13,9 +13,8 @@ from typing import Any
 from .. import _config
 from .._heap import family
 from .._pickling import Reduced
-from .._pickling.by_value import ForChild
 from .._pickling.message import BARE, Route, thread
-from .._system import interrupts
+from .._system import imports, interrupts
 from ..errors import TorchShareError
 from . import replaced, sending
 
@@ -46,6 +45,8 @@ def dump(stock: Callable[..., None]) -> Callable[..., None]:
         data, route = _Call(arrive, _Call(family.join_parent), obj), getattr(popen, _ROUTE, BARE)
         if args or kwargs or protocol is not None or replaced.method(stock) or replaced.pickling():
             return sending.in_the_programs_way(route, lambda: stock(data, file, protocol, *args, **kwargs))
+        with imports.lock:
+            from .._pickling.by_value import ForChild
         return sending.write_by(file.write, sending.encode(data, route, ForChild()), None)
 
     return dump

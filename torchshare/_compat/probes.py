@@ -39,7 +39,9 @@ def failures() -> dict[str, str]:
 def _has_its_libraries(feature: str) -> bool:
     """Whether the feature's libraries are installed. If one is not, the feature is unused, not broken."""
     libraries = {need.module.partition(".")[0] for need in NEEDS.get(feature, ())}
-    return all(sys.modules[name] if name in sys.modules else importlib.util.find_spec(name) for name in libraries)
+    return all(
+        sys.modules[name] if name in sys.modules else importlib.util.find_spec(name) for name in libraries
+    )
 
 
 def find(module: str, attribute: str, default: Any = None) -> Any:

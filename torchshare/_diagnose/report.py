@@ -1,4 +1,4 @@
-"""`check()`, and `add_path()`, which makes the error of a failed send say where in the object it arose."""
+"""`check()`, and finding where in an object the error of a failed send arose."""
 
 from typing import NamedTuple
 
@@ -6,9 +6,8 @@ from .._config import options
 from .._pickling.by_value import ByValue
 from .._pickling.message import Message
 from .._pickling.trial import Trial
-from .._system import interrupts
 from ..errors import TorchShareError
-from . import remedies
+from .remedies import add_path, has_path, remedy_for, sentence
 from .walk import Location, Walk
 
 _MAX_STEPS_AFTER_FAILURE = 200_000
@@ -23,7 +22,7 @@ class Problem(NamedTuple):
 
     def __str__(self) -> str:
         verdict = "would be dropped" if self.dropped and not options.strict else "cannot cross"
-        return f"{self.path} {verdict}: {remedies.sentence(self.cause)} {self.remedy}".rstrip()
+        return f"{self.path} {verdict}: {sentence(self.cause)} {self.remedy}".rstrip()
 
 
 class Report:
@@ -55,18 +54,13 @@ def check(obj: object) -> Report:
     return Report(problems)
 
 
-def add_path(error: Exception, obj: object, message: Message, root: str = "message") -> None:
-    """Say in the error's own text where in `obj` it arose."""
-    if (
-        isinstance(error, RecursionError | MemoryError)
-        or interrupts.comes_from_handler(error)
-        or remedies.has_path(error)
-    ):
+def find_and_add_path(error: Exception, obj: object, message: Message, root: str) -> None:
+    if has_path(error):
         return
     for path, part in message.rules.parts_sent():
         if repr(Trial(message, ByValue()).failure_of(part)) == repr(error):
-            remedy = remedies.remedy_for(part, error, by_value=True)
-            return remedies.add_path(error, path, f"{remedy} {_IMPORT_IT}".lstrip())
+            remedy = remedy_for(part, error, by_value=True)
+            return add_path(error, path, f"{remedy} {_IMPORT_IT}".lstrip())
     walk = Walk(message, optional=False, steps=_MAX_STEPS_AFTER_FAILURE)
     text = str(error)
     locations = (
@@ -76,7 +70,7 @@ def add_path(error: Exception, obj: object, message: Message, root: str = "messa
     )
     location = next(locations, None)
     if location is not None and location.parent is not None:
-        remedies.add_path(error, location.path(), _remedy(location, error))
+        add_path(error, location.path(), _remedy(location, error))
 
 
 def _problem(location: Location, error: Exception, remedy: str | None = None) -> Problem:
@@ -85,4 +79,4 @@ def _problem(location: Location, error: Exception, remedy: str | None = None) ->
 
 
 def _remedy(location: Location, error: Exception) -> str:
-    return remedies.remedy_for(location.obj, error, by_value=location.by_value)
+    return remedy_for(location.obj, error, by_value=location.by_value)

@@ -4,7 +4,6 @@ The walk follows what the reducers return, as the pickler would, but as a trial 
 uses no recursion and visits each object once, so deep and cyclic objects are no trouble.
 """
 
-import gc
 import itertools
 import pickle
 import re
@@ -12,8 +11,7 @@ import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import numpy
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 from torch.nn import Module
 
 from .._pickling import ATOMS
@@ -164,25 +162,6 @@ class Walk:
         if error is None:
             self.seen[id(obj)] = obj
         return error
-
-
-def holds_tensor(root: object) -> bool:
-    """Whether an object that cannot be pickled leads to a tensor, other than through code."""
-    seen, waiting = set(), [root]
-    while waiting:
-        obj = waiting.pop()
-        if issubclass(type(obj), Tensor | UntypedStorage):
-            return True
-        if id(obj) in seen or issubclass(type(obj), type | types.ModuleType | types.FrameType):
-            continue
-        seen.add(id(obj))
-        if type(obj) is types.FunctionType:
-            waiting += obj.__closure__ or ()
-        elif type(obj) is numpy.ndarray and obj.dtype == object:
-            waiting += obj.flat
-        else:
-            waiting += [each for each in gc.get_referents(obj) if type(each) not in ATOMS]
-    return False
 
 
 def _entries(entries: Any) -> list[Step]:

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from .._compat.torch_names import has_torch_function_unary
-from .._reducers.repeated_hooks import replace_arrived
+from .._pickling.trailer import ARRIVED
 from .installation import Feature, Patch
 
 Method = Callable[..., Any]
@@ -16,7 +16,10 @@ def _registering(method: str, table: str) -> Patch:
     def replace(stock: Method) -> Method:
         def register(self: Tensor, hook: Any, *args: Any, **kwargs: Any) -> Any:
             handle = stock(self, hook, *args, **kwargs)
-            if not has_torch_function_unary(self):  # Otherwise the override has called this patch again.
+            # If the tensor overrides `__torch_function__`, the override has called this patch again.
+            if not has_torch_function_unary(self) and getattr(getattr(self, table), ARRIVED, None):
+                from .._reducers.repeated_hooks import replace_arrived
+
                 replace_arrived(getattr(self, table), handle.id)
             return handle
 

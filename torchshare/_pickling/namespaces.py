@@ -7,8 +7,7 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from . import script
-
+MAIN = ("__main__", "__mp_main__")
 _GLOBAL_ACCESS = {dis.opmap[name] for name in ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME")}
 # The globals that messages have filled in. It maps (id of the namespace, name) to the id of the value.
 _filled: dict[tuple[int, str], int] = {}
@@ -61,7 +60,7 @@ def submodules(code: types.CodeType, values: dict[str, Any]) -> Iterator[str]:
 
 
 def globals_of(name: str) -> dict[str, Any]:
-    if name in script.MAIN:
+    if name in MAIN:
         # In a spawned child, `__main__` holds a copy of the script's globals. The script's functions still
         # use the original dict, so that is the one to find.
         main = vars(sys.modules["__main__"])

@@ -8,7 +8,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-MAIN = ("__main__", "__mp_main__")
+from .namespaces import MAIN as MAIN
+
 _GUARDS = ("__name__ == '__main__'", "'__main__' == __name__")
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 

@@ -17,12 +17,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from .._heap import family
-from .._system import interrupts
+from .._system import imports, interrupts
 from ..errors import TorchShareError
 from . import Reduced
-from .by_value import ByValue
 from .message import Message, Rules, leave_out
-from .namespaces import has_name, lookup
+from .namespaces import MAIN, has_name, lookup
 from .pickler import Pickler, dump
 from .trial import Trial
 
@@ -96,6 +95,8 @@ class Trailer:
 
     def append_to(self, message: Message, pickler: pickle.Pickler, file: io.BytesIO) -> None:
         """Continue the pickle that `pickler` has just written with the trailer, as one pickle."""
+        with imports.lock:
+            from .by_value import ByValue
         rules = ByValue()
         rules.reducers = {**rules.reducers, **message.rules.reducers}
         self._known = _objects_of(pickler)
@@ -164,7 +165,7 @@ def _objects_of(pickler: pickle.Pickler) -> dict[int, Any]:
 def _has_identity(obj: object) -> bool:
     """Whether pickling `obj` a second time would make a difference to the receiver."""
     if type(obj) is types.FunctionType or issubclass(type(obj), type):
-        return obj.__module__ in ("__main__", "__mp_main__") or not has_name(obj)
+        return obj.__module__ in MAIN or not has_name(obj)
     return type(obj) not in (str, bytes, types.CodeType, types.ModuleType)
 
 

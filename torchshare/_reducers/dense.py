@@ -21,9 +21,9 @@ _DLPACK_NAMES = {kind: DTYPE_NAMES[dtype] for dtype, kind in DLPACK_TYPES.items(
 
 def describe(tensor: Tensor, message: Message) -> View:
     source: Any = tensor.untyped_storage()
-    block = (
-        message.effect(storages.move_in, source, tensor) if tensor.is_cpu and message.route.shares else None
-    )
+    block = None
+    if tensor.is_cpu and message.route.shares:
+        block = message.effect(storages.move_in, source, tensor, message.route.heap)
     if block is not None:
         source = message.issue(block)  # This spares the pickler a second reducer.
     elif source.nbytes() == 0 and tensor.numel() and not tensor.is_meta:

@@ -11,8 +11,6 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar, final
 
-import cloudpickle
-
 from .._pickling import Reduced
 from .._pickling.message import current
 from .._pickling.trailer import Slot, put_off
@@ -73,6 +71,8 @@ class Local(Generic[T]):
         return self
 
     def __reduce__(self) -> Reduced:
+        import cloudpickle
+
         return load_local, (self._identity, cloudpickle.dumps(self._recipe))
 
 

@@ -15,10 +15,10 @@ from torch.nn import Parameter
 
 from .._heap import family
 from .._pickling import Reduced, trial
-from .._pickling.by_value import ByValue
 from .._pickling.message import Message, current, leave_out
+from .._pickling.namespaces import MAIN, has_name
 from .._pickling.pickler import Inside
-from .._system import interrupts
+from .._system import imports, interrupts
 from . import attributes
 
 
@@ -30,8 +30,12 @@ class _Class:
         return find_class, (self._cls.__module__, self._cls.__qualname__, current().effect(self._by_value))
 
     def _by_value(self) -> bytes | None:
+        if self._cls.__module__ not in MAIN and has_name(self._cls):
+            return None
+        with imports.lock:
+            from .._pickling.by_value import ByValue
         rules = ByValue()
-        if rules.sends_by_value(self._cls) and trial.Trial(current(), rules).failure_of(self._cls) is None:
+        if trial.Trial(current(), rules).failure_of(self._cls) is None:
             return Inside(self._cls, rules).dumps()
         return None
 

@@ -27,11 +27,9 @@ def count_as_arrived(tensor: Tensor) -> None:
             setattr(table, ARRIVED, set(table))
 
 
-def replace_arrived(table: OrderedDict[Any, Any] | None, key: Any) -> None:
+def replace_arrived(table: OrderedDict[Any, Any], key: Any) -> None:
     """Remove the hook that arrived, if `table[key]`, which has just been registered, is the same."""
-    arrived = getattr(table, ARRIVED, None)
-    if not table or not arrived:
-        return
+    arrived = getattr(table, ARRIVED)
     candidates = [old for old in table if old in arrived and _same(table[old], table[key], _DEPTH)]
     if not candidates:
         return

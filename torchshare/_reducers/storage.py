@@ -16,7 +16,7 @@ from ..errors import TorchShareError
 from . import devices, mapped_file
 
 if TYPE_CHECKING:
-    from .._native import Hold
+    from .._native import Heap, Hold
 
 _torch_share = UntypedStorage.share_memory_
 _TORCH_GLOBALS = getattr(torch_names.reductions, "__dict__", None)
@@ -40,10 +40,10 @@ def goes_elsewhere() -> bool:
     return hasattr(torch, "TypedStorage") and getattr(typed, "__globals__", None) is not _TORCH_GLOBALS
 
 
-def make_shared(storage: UntypedStorage, tensor: Tensor | None = None) -> None:
+def make_shared(storage: UntypedStorage, tensor: Tensor | None = None, heap: "Heap | None" = None) -> None:
     """Put a storage into shared memory in place, by the transport that this process has."""
     if storage.device.type == "cpu":
-        if storages.move_in(storage, tensor) is not None or storage.filename is not None:
+        if storages.move_in(storage, tensor, heap) is not None or storage.filename is not None:
             return
         if storage.nbytes() == 0:
             storages.mark_empty(storage)
@@ -77,7 +77,7 @@ def reduce_storage(storage: UntypedStorage) -> Reduced:
 
 
 def _share(storage: UntypedStorage, message: Message) -> Reduced:
-    make_shared(storage)
+    make_shared(storage, heap=message.route.heap)
     block = storages.block_of(storage)
     if block is not None:
         return make_storage, (message.issue(block),)

@@ -1,10 +1,18 @@
-"""Running code once another module has been imported, without importing it."""
+"""Importing on first use, and running code once another module has been imported."""
 
+import os
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
+
+# Hold this around an import that may run on any thread, such as a queue's feeder. A fork waits for it, since
+# the child would inherit a half-imported module, whose lock nobody would ever release.
+lock = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
 
 class Watcher:

@@ -22,7 +22,6 @@ import torch
 
 from . import interrupts
 from .extension import native
-from .mappings import Mappings
 
 _PAUSE_SOFT = 1
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC, among the flags in /proc/PID/stat
@@ -88,6 +87,8 @@ def _may_have_inherited(function: Any) -> bool:
             # A fork keeps the start of the stack, so this parent is not the process that forked us. That
             # process has ended, and its libraries cannot be checked.
             return True
+        from .mappings import Mappings
+
         address = ctypes.cast(function, ctypes.c_void_p).value or 0
         mine, parents = Mappings().position_of(address), Mappings(parent).position_of(address)
     except OSError as error:
