@@ -6,10 +6,8 @@ import pytest
 import torch
 from torch.optim import SGD, lr_scheduler
 
-from tests.training.support import Tiny, train, wait_until
-from tests.training.test_monitor import watched
-from tests.training.test_workers import run
-from torchshare import TorchShareError, TorchShareWarning
+from tests.training.support import Tiny, run, train, wait_until, watched
+from torchshare import TorchShareError
 
 from .rows import follows
 
@@ -33,12 +31,12 @@ def test_a_worker_reports_so_that_it_can_be_paused():
     assert checkpoint(lambda worker: worker.report(), 60) > 0
 
 
-@follows("Each worker stepped its own copy")
+@follows("have each stepped a copy")
 def test_a_scheduler_is_passed_as_an_argument_and_goes_on_over_two_calls():
     model = Tiny()
     optimizer = SGD(model.parameters(), lr=1)
     scheduler = lr_scheduler.ExponentialLR(optimizer, 0.5)
-    with pytest.warns(TorchShareWarning, match="Each worker stepped its own copy"):
+    with pytest.raises(TorchShareError, match="have each stepped a copy"):
         run(lambda worker: (train(worker, [0]), scheduler.step()), model, optimizer=optimizer)
     for _ in range(2):
         run(train, model, args=([0],), optimizer=optimizer, scheduler=scheduler)
@@ -63,10 +61,11 @@ def test_a_scheduler_that_needs_a_score_is_stepped_in_the_monitor():
 def test_the_monitor_converts_a_copy():
     def fill(worker):
         worker.model.late.weight.data.fill_(2)
+        wait_until(lambda: worker.stopping)
 
     def export(model, prepare):
         exported = []
-        watched(fill, model, lambda _: exported.append(prepare(model).half()))
+        watched(fill, model, lambda run: exported.append(prepare(model).half()) or run.stop())
         return exported[-1].late.weight
 
     with pytest.raises(TorchShareError, match="The monitor has replaced"):

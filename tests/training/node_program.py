@@ -90,6 +90,9 @@ def add_up(group):
         worker.model.edges.detach().values()[NODE] += 4
         worker.model.count += 10 + 10 * NODE
         worker.model.mask[1] += 2 * NODE
+        # A host that has ended is left out of the mean, so each stays until the other's changes are in.
+        worker.model.table.weight[4 + NODE] += 2
+        wait_until(lambda: worker.model.table.weight[5 - NODE].eq(1).all())
 
     sent = []
     originals = {name: getattr(dist, name) for name in ("all_gather", "all_reduce", "broadcast")}
@@ -103,6 +106,26 @@ def add_up(group):
     hogwild(work, model, group)
     vars(dist).update(originals)
     return {name: tensor.to_dense() for name, tensor in model.state_dict().items()}, sum(sent)
+
+
+def outlast_node_1(group):
+    """Node 0 makes its last change once a trial change is no longer halved."""
+
+    def work(worker):
+        if NODE == 1:
+            worker.model[1] += 2
+            return
+        while True:
+            before = worker.model[0].item()
+            worker.model[0] += 1
+            time.sleep(0.2)
+            if worker.model[1] and worker.model[0] == before + 1:
+                break
+        worker.model[2] += 1
+
+    model = torch.zeros(3)
+    hogwild(work, model, group, timeout=30)
+    return model[2].item()
 
 
 def fail_on_node_1(worker):
@@ -158,6 +181,7 @@ def main(folder):
         note("monitor raises", raise_in_monitor_of_node_0(leaders))
         note("monitor stops", stop_on_node_1(leaders))
         note("halves", learn_two_halves(leaders))
+        note("outlasts", outlast_node_1(leaders))
         note("sums", add_up(leaders))
         began = time.monotonic()
         note("node killed", (outcome(hogwild, kill_node_1, torch.ones(1), leaders), time.monotonic() - began))

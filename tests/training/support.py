@@ -9,12 +9,15 @@ import textwrap
 import time
 
 import psutil
+import pytest
 import torch
 from torch import nn
 
+import torchshare
 from tests.support import ROOT, run_command
 
 WAIT_S = 120
+START_METHODS = pytest.mark.parametrize("start_method", ["fork", "forkserver"])
 
 
 class Tiny(nn.Module):
@@ -33,6 +36,30 @@ class Tiny(nn.Module):
         return self.table(rows) + (self.late(rows) if step >= 2 else 0)
 
 
+class Rebinding(nn.Module):
+    def __init__(self, persistent=True):
+        super().__init__()
+        self.register_buffer("total", torch.zeros(2), persistent)
+
+    def forward(self, x):
+        self.total = self.total + x
+
+
+def run(fn, model=None, **options):
+    return torchshare.hogwild(
+        fn, Tiny() if model is None else model, **{"workers": 2, "start_method": "fork"} | options
+    )
+
+
+def watched(fn, model, monitor, **options):
+    return run(fn, model, monitor=monitor, **{"monitor_every": 0.005, "timeout": WAIT_S} | options)
+
+
+def pause(run):
+    with run.paused():
+        pass
+
+
 def run_steps(model, optimizer, steps):
     for step in steps:
         generator = torch.Generator().manual_seed(step)
@@ -44,6 +71,13 @@ def run_steps(model, optimizer, steps):
 
 def train(worker, steps):
     run_steps(worker.model, worker.optimizer, steps)
+
+
+def take_turns(worker, turn, steps):
+    for step in worker.shard(range(steps)):
+        wait_until(lambda step=step: turn.item() == step)
+        run_steps(worker.model, worker.optimizer, [step])
+        turn.add_(1)
 
 
 def assert_same_weights(actual, expected, **tolerance):

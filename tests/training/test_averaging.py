@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from torchshare._training.hosts.averaging import Replica, replicas_of
+from torchshare._training.hosts import Replica, replicas_of
 
 
 class IdleOtherHost:
@@ -24,7 +24,7 @@ class IdleOtherHost:
 
 def one_round(replica, exchange):
     rows = replica.changed_rows()
-    replica.average(rows, [len(rows), 0], exchange)
+    replica.average(rows, [len(rows), 0], exchange, 2)
 
 
 @pytest.mark.parametrize("changed", [1, 10], ids=["rows", "whole"])
@@ -54,5 +54,5 @@ def test_memory_with_two_names_is_averaged_once(alias):
     weights += 4
     changed = [replica.changed_rows() for replica in replicas]
     for replica, rows in zip(replicas, changed, strict=True):
-        replica.average(rows, [len(rows), 0], IdleOtherHost(lambda: None))
+        replica.average(rows, [len(rows), 0], IdleOtherHost(lambda: None), 2)
     assert len(replicas) == 1 and weights.eq(2).all()

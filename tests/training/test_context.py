@@ -50,6 +50,28 @@ def test_fork_is_picked_only_while_it_is_safe():
     ]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("before", "expected"),
+    [
+        ("pass", "forkserver"),
+        ("forkserver.ensure_running()", "spawn"),
+        ("forkserver.set_forkserver_preload(['json'])", "spawn"),
+    ],
+)
+def test_with_a_gpu_build_only_a_fork_server_that_has_run_none_of_the_programs_code_is_used(before, expected):
+    code = f"""
+        import threading, torch, torchshare
+        from multiprocessing import forkserver
+
+        threading.Thread(target=threading.Event().wait, daemon=True).start()
+        torch.version.cuda = "12.0"
+        {before}
+        print(*(torchshare.get_context().get_start_method() for _ in range(2)))
+    """
+    assert output_of(source(code)) == f"{expected} {expected}\n"
+
+
 def start_methods_around(change):
     """In a forked child, which has one thread whatever this process has."""
     if torch.version.cuda:

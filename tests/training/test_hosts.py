@@ -75,11 +75,15 @@ def test_unequal_hosts_end_with_identical_weights_and_have_learnt_both_halves(se
 
 def test_each_host_gets_the_mean_of_the_changes_while_its_workers_run(seen):
     for state, _ in seen("sums"):
-        assert state["table.weight"][:4].eq(1).all() and not state["table.weight"][4:].any()
+        assert state["table.weight"][:6].eq(1).all() and not state["table.weight"][6:].any()
         assert state["dense"].tolist() == [4, 4, 0]
         assert state["edges"].tolist() == [[3, 0], [0, 3]]
         assert state["mask"].tolist() == [-torch.inf, 2]
         assert state["count"] == 15
+
+
+def test_the_steps_of_a_host_count_in_full_once_the_other_has_ended(seen):
+    assert seen("outlasts") == [1, 1]
 
 
 def test_only_touched_rows_are_sent(seen):

@@ -15,18 +15,12 @@ import torch
 from torch import optim
 
 import torchshare
-from torchshare._training.workers import crew
+from torchshare._training import crew
 
-from .support import WAIT_S, Tiny, run_steps, train, wait_until
+from .support import START_METHODS, WAIT_S, Rebinding, Tiny, pause, run_steps, train, wait_until, watched
 from .test_optimizers import CountsInGroup, CountsInPython, Lion, ReplacesState
-from .test_private_copies import Rebinding
-from .test_workers import START_METHODS, run
 
 pytestmark = pytest.mark.filterwarnings("error::torchshare.TorchShareWarning")
-
-
-def watched(fn, model, monitor, **options):
-    return run(fn, model, monitor=monitor, **{"monitor_every": 0.005, "timeout": WAIT_S} | options)
 
 
 def count_until_stopped(worker):
@@ -142,11 +136,6 @@ def test_a_pause_does_not_wait_for_a_worker_that_has_ended():
     assert results[0] > 0 and results[1] == 1
 
 
-def pause(run):
-    with run.paused():
-        pass
-
-
 def test_a_worker_that_never_reports_is_named_with_what_to_add(monkeypatch):
     monkeypatch.setattr(crew, "_FIRST_REPORT_S", 0.2)
     with pytest.raises(torchshare.TorchShareError, match=r"worker 0 has never .* add worker\.report\(\)"):
@@ -250,14 +239,13 @@ def test_a_change_that_cannot_reach_the_workers_is_an_error(change, text):
 
 
 @pytest.mark.parametrize("kind", [CountsInPython, CountsInGroup, ReplacesState])
-def test_the_last_checkpoint_has_the_state_that_workers_could_not_share(kind):
+def test_the_last_checkpoint_has_the_state_that_is_no_tensor_updated_in_place(kind):
     def save(_):
         checkpoints.append(copy.deepcopy(optimizer.state_dict()))
 
     model, plain_model, checkpoints = Tiny(), Tiny(), []
     optimizer, plain = kind(model.parameters(), 0.1), kind(plain_model.parameters(), 0.1)
-    with pytest.warns(torchshare.TorchShareWarning, match="cannot be shared"):
-        watched(train, model, save, args=(range(4),), optimizer=optimizer, workers=1)
+    watched(train, model, save, args=(range(4),), optimizer=optimizer, workers=1)
     run_steps(plain_model, plain, range(4))
     expected = plain.state_dict()
     torch.testing.assert_close(checkpoints[-1]["state"][0], expected["state"][0], rtol=0, atol=0)
@@ -292,8 +280,26 @@ def test_a_buffer_that_the_monitor_rebinds_stays_shared():
     model = Rebinding()
     watched(work, model, watch, workers=1)
     assert model.total.tolist() == [11, 11]
-    with pytest.warns(torchshare.TorchShareWarning, match=r"monitor has given model\.total another shape"):
-        watched(lambda _: None, model, lambda _: model(torch.ones(3, 2)))
+    with pytest.raises(torchshare.TorchShareError, match=r"monitor has replaced model\.total"):
+        watched(lambda _: threading.Event().wait(), model, lambda _: model(torch.ones(3, 2)))
+
+
+def test_a_pause_shows_a_buffer_that_the_only_worker_rebinds():
+    def watch(run):
+        with run.paused():
+            seen.append(model.total[0] == run.count)
+        if run.count > 3:
+            run.stop()
+
+    model, seen = Rebinding(), []
+    watched(lambda w: wait_until(lambda: w.model(1) or w.report() or w.stopping), model, watch, workers=1)
+    assert len(seen) > 1 and all(seen)
+
+
+def test_the_last_call_may_convert_the_model():
+    model = Tiny()
+    watched(lambda _: None, model, lambda _: model.double(), monitor_every=WAIT_S)
+    assert model.table.weight.dtype == torch.float64
 
 
 @pytest.mark.parametrize("reads_stopping", [False, True])

@@ -1,6 +1,7 @@
 import copy
 import io
 import multiprocessing
+import threading
 import warnings
 from functools import partial
 
@@ -11,7 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import torchshare
 
-from .support import WAIT_S, Tiny, assert_same_weights, run_steps, train
+from .support import START_METHODS, WAIT_S, Tiny, assert_same_weights, run, run_steps, take_turns, train
 
 pytestmark = pytest.mark.filterwarnings("error::torchshare.TorchShareWarning")
 
@@ -111,27 +112,90 @@ def test_momentum_of_sparse_gradients_is_shared_and_differs_only_by_rounding(opt
     assert all(state["momentum_buffer"].is_shared() for state in optimizer.state.values())
 
 
-@pytest.mark.parametrize(
-    ("kind", "name"),
-    [
-        (CountsInPython, "count"),
-        (CountsInGroup, r"group\['count'\]"),
-        (StartsFromGradient, "average"),
-        (ReplacesState, "average"),
-    ],
-)
-def test_state_that_cannot_be_shared_is_named_and_comes_back_from_the_worker(kind, name):
-    with pytest.warns(torchshare.TorchShareWarning, match=rf"{kind.__name__} cannot be shared \({name}\)"):
-        check_against_plain_loop(kind)
+class NeedsClosure(Lion):
+    def step(self, closure):
+        closure()
+        super().step()
 
 
-def test_an_optimizer_that_cannot_be_rehearsed_is_named():
-    class NeedsClosure(Lion):
-        def step(self, closure):
-            closure()
+class KeepsHistory(Lion):
+    def direction(self, state, gradient):
+        state.setdefault("history", []).append(gradient.clone())
+        return sum(state["history"][-2:])
 
-    with pytest.warns(torchshare.TorchShareWarning, match="NeedsClosure cannot be shared"):
-        torchshare.share(NeedsClosure(Tiny().parameters(), 0.1))
+
+class CannotBeCopied(Lion):
+    def __init__(self, parameters, lr):
+        super().__init__(parameters, lr)
+        self.lock = threading.Lock()
+
+
+class WrapsAdam(optim.Adam):
+    """Torch runs the step hooks twice for it."""
+
+    count = 0
+
+    def step(self):
+        self.count += 1
+        self.param_groups[0]["lr"] = 0.1 / self.count
+        super().step()
+
+
+IRREGULAR = [CountsInPython, CountsInGroup, StartsFromGradient, ReplacesState, WrapsAdam]
+
+
+@START_METHODS
+@pytest.mark.parametrize("kind", IRREGULAR)
+def test_workers_that_take_turns_share_state_that_is_no_tensor_updated_in_place(kind, start_method):
+    plain, shared = Tiny(), Tiny()
+    plain_optimizer, optimizer = kind(plain.parameters(), lr=0.05), kind(shared.parameters(), lr=0.05)
+    for _ in range(2):
+        run(take_turns, shared, optimizer=optimizer, args=(torch.zeros(()), 5), start_method=start_method)
+        run_steps(shared, optimizer, [9])
+        run_steps(plain, plain_optimizer, [*range(5), 9])
+        assert_same_weights(shared, plain)
+
+
+@pytest.mark.parametrize("kind", [KeepsHistory, CannotBeCopied])
+def test_other_state_comes_back_from_one_worker_and_is_refused_for_two(kind):
+    check_against_plain_loop(kind)
+    model = Tiny()
+    with pytest.raises(torchshare.WorkerError, match=f"each made state of their own for {kind.__name__}"):
+        run(train, model, optimizer=kind(model.parameters(), 0.1), args=(range(1),))
+    with pytest.raises(torchshare.TorchShareError, match=f"{kind.__name__} cannot be shared"):
+        torchshare.share(kind(model.parameters(), 0.1))
+
+
+def test_an_optimizer_that_needs_a_closure_is_shared():
+    model = Tiny()
+    optimizer = torchshare.share(NeedsClosure(model.parameters(), 0.1))
+    assert optimizer.state[model.table.weight]["average"].is_shared()
+
+
+@pytest.mark.parametrize("kind", [VARIANTS["SGD dampening"], optim.ASGD, *IRREGULAR[:4]])
+def test_a_shared_optimizer_is_shared_in_a_process_that_it_is_sent_to(kind, peer):
+    plain, shared = Tiny(), Tiny()
+    optimizer = torchshare.share(kind(shared.parameters(), lr=0.05))
+    peer.call(run_steps, shared, optimizer, range(3))
+    run_steps(shared, optimizer, [3])
+    peer.call(run_steps, shared, optimizer, [4])
+    run_steps(plain, kind(plain.parameters(), lr=0.05), range(5))
+    assert_same_weights(shared, plain)
+
+
+@pytest.mark.parametrize("kind", [optim.Adam, CountsInPython])
+@pytest.mark.parametrize("steps_saved", [0, 3])
+def test_a_shared_optimizer_stays_shared_through_load_state_dict(kind, steps_saved, peer):
+    plain, shared = Tiny(), Tiny()
+    plain_optimizer, optimizer = kind(plain.parameters(), lr=0.05), kind(shared.parameters(), lr=0.05)
+    peer.call(run_steps, shared, torchshare.share(optimizer), range(4))
+    run_steps(plain, plain_optimizer, range(steps_saved))
+    shared.load_state_dict(plain.state_dict())
+    optimizer.load_state_dict(copy.deepcopy(plain_optimizer.state_dict()))
+    for steps in ([4], [5]):
+        peer.call(run_steps, shared, optimizer, steps)
+    run_steps(plain, plain_optimizer, [4, 5])
+    assert_same_weights(shared, plain)
 
 
 def test_lbfgs_is_refused_by_name_before_anything_is_shared():
@@ -219,25 +283,21 @@ def test_step_hooks_and_a_scheduler_reach_a_worker_that_is_not_forked():
         scheduler.step()
         return worker.optimizer.param_groups[0]["lr"]
 
-    with pytest.warns(torchshare.TorchShareWarning, match=r"its own copy of args\[0\] \(ExponentialLR\)"):
-        rates = torchshare.hogwild(
-            work, model, optimizer=optimizer, args=(scheduler,), workers=1, start_method="forkserver"
-        )
+    rates = run(work, model, optimizer=optimizer, args=(scheduler,), workers=1, start_method="forkserver")
     assert rates == [0.5] and calls.tolist() == [1, 1]
 
 
-@pytest.mark.slow
-def test_state_that_workers_make_for_themselves_is_named():
+def test_state_for_parameters_that_a_worker_unfreezes_comes_back_or_is_refused():
     model = Tiny().requires_grad_(False)
 
     def thaw_and_train(worker):
         worker.model.requires_grad_(True)
         train(worker, range(1))
 
-    with pytest.warns(
-        torchshare.TorchShareWarning, match=r"Adam cannot be shared \(exp_avg, exp_avg_sq, step\)"
-    ):
-        torchshare.hogwild(thaw_and_train, model, optimizer=optim.Adam(model.parameters()), workers=2)
+    with pytest.raises(torchshare.WorkerError, match=r"Adam \(exp_avg, exp_avg_sq, step\).*Unfreeze"):
+        run(thaw_and_train, model, optimizer=optim.Adam(model.parameters()))
+    run(thaw_and_train, model, optimizer=(optimizer := optim.Adam(model.parameters())), workers=1)
+    assert optimizer.state[model.table.weight]["step"] == 1
 
 
 def cycle_with_closures(model, optimizer):

@@ -1,13 +1,19 @@
-"""Hogwild training: sharing a model and its optimizers, and running workers on them.
+"""Hogwild: several processes train one model in shared memory. `launch.py` shows the whole call.
 
-`launch.py` holds `hogwild()`, which uses the three folders in turn: `sharing` puts the model in shared
-memory, `workers` runs the processes of this host, and `hosts` averages the model with other hosts.
+Before the start, `reach.py` finds what the job can reach, and `sharing.py` moves it to shared memory, with
+the help of `optimizers.py` and `foreign_optimizers.py`. `context.py` picks the start method. `job.py` is what
+the workers are given, and `inheritance.py` is what only a forked one would have by itself.
+
+During the run, `crew.py` looks after the processes, and `worker.py` is the life of each. `reports.py`,
+`schedule.py`, `monitor.py` and `shards.py` serve the features of those names, and `hosts.py` averages the
+model with other hosts. `changes.py` brings back what a process has replaced instead of updating it, or
+raises.
 """
 
+from .context import get_context
 from .launch import hogwild
-from .sharing.move import share
-from .workers.context import get_context
-from .workers.monitor import Run
-from .workers.worker import Worker
+from .monitor import Run
+from .sharing import share
+from .worker import Worker
 
 __all__ = ["Run", "Worker", "get_context", "hogwild", "share"]

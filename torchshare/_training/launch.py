@@ -1,30 +1,36 @@
-"""hogwild(): checks its arguments, shares the model and runs the workers to their end."""
+"""hogwild(): checks its arguments, shares the job and runs the workers to their end."""
 
-import contextlib
+import math
 import multiprocessing
-import warnings
 from collections.abc import Callable, Sequence
+from numbers import Integral, Real
 from typing import Any, TypeVar
 
 import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from ..errors import TorchShareError, TorchShareWarning
-from . import arguments
-from .hosts.rounds import Hosts
-from .sharing.audit import ParentAudit
-from .sharing.move import require_supported_torch, share_contents
-from .sharing.optimizer_extras import extras_of
-from .sharing.reach import Reach
-from .workers import cpus
-from .workers.context import context_for
-from .workers.crew import Crew
-from .workers.environment import Environment
-from .workers.monitor import Monitor, Run
-from .workers.progress import Bar
-from .workers.protocol import Job
-from .workers.schedule import ParentSchedule, ScheduleMemory
+from .._system import interrupts
+from ..errors import TorchShareError
+from . import context
+from .changes import ParentSide, Watched
+from .crew import Crew
+from .foreign_optimizers import parameters_of
+from .hosts import Hosts
+from .inheritance import TorchSettings
+from .job import Job
+from .monitor import Monitor, Run
+from .reach import Reach
+from .schedule import ParentSchedule, ScheduleMemory
+from .sharing import (
+    Contents,
+    can_share,
+    contents_of,
+    require_supported_torch,
+    share_before_fork,
+    share_contents,
+)
+from .worker import accepts
 
 R = TypeVar("R")
 
@@ -52,7 +58,7 @@ def hogwild(
 ) -> list[R]:
     """Run `fn(worker, *args)` in several processes that train `model` together, without locks.
 
-    Parameters, buffers and the optimizer's state are shared. Gradients and random numbers are private.
+    Every tensor and optimizer that the job reaches is shared. Gradients and all else are each worker's own.
 
     Args:
         fn: Gets a `Worker`. It may be a closure, or come from a notebook.
@@ -81,8 +87,8 @@ def hogwild(
             left, and the model keeps what was learnt.
     """
     require_supported_torch()
-    arguments.check_functions(fn, args, initializer, monitor)
-    arguments.check_numbers(
+    _check_functions(fn, args, initializer, monitor)
+    _check_numbers(
         workers=workers,
         threads=threads,
         seed=seed,
@@ -91,41 +97,46 @@ def hogwild(
         sync_every=sync_every,
         monitor_every=monitor_every,
     )
-    contents = arguments.check_model(model, optimizer)
-    reach = Reach(fn, args, contents)
-    for other in reach.optimizers():
-        contents.add_optimizer(other)
-    schedulers = arguments.check_schedulers(scheduler, contents.optimizers)
+    context.check_start_method(start_method)
+    contents = _check_model(model, optimizer)
     on_gpu = any(tensor.is_cuda for tensor in contents.tensors.values())
     _refuse_conflicts(on_gpu, start_method, group, sync_every, monitor, monitor_every)
-    context = context_for(start_method)
     hosts = None if sync_every is None else Hosts(group, float(sync_every))
-    workers, threads = cpus.divide(workers, threads, on_gpu)
-
-    audit = ParentAudit(model, contents, known_private=share_contents(contents))
-    schedules = _schedules(contents.optimizers, schedulers, workers, monitored=monitor is not None)
+    workers, threads = context.divide_cpus(workers, threads, on_gpu)
     job = Job(
         model=model,
         optimizer=optimizer,
-        optimizers=[(shared, extras_of(shared)) for shared in contents.optimizers],
-        schedules=[(schedule.optimizer, schedule.schedulers) for schedule in schedules],
+        scheduler=scheduler,
         args=tuple(args),
-        script_names={} if context.get_start_method() == "fork" else reach.script_names(model),
         fn=fn,
         initializer=initializer,
+    )
+    reach = Reach(job.roots | {"scheduler": None})  # a scheduler must not bring an optimizer that fn lacks
+    given = contents.optimizers
+    given += [each for each in reach.of_kind(Optimizer) if each not in given and can_share(each)]
+    schedulers = _check_schedulers(scheduler, contents.optimizers)
+    reach.add(*schedulers)
+
+    states = share_contents(contents, whole=False)
+    starter = context.context_for(start_method)
+    borrowed = share_before_fork(reach) if starter.get_start_method() == "fork" else []
+    schedules = _schedules(contents.optimizers, schedulers, workers, monitored=monitor is not None)
+    watched = Watched.of(reach, dict(zip(contents.optimizers, states, strict=True)), borrowed)
+    job = job._replace(
+        schedules=[(schedule.optimizer, schedule.schedulers) for schedule in schedules],
         workers=workers,
         threads=threads,
         seed=int(torch.randint(1 << 62, (), device="cpu") if seed is None else seed),
-        host=hosts.rank if hosts else 0,
-        environment=Environment.of_this_process(on_gpu),
+        host=hosts.rank if hosts else None,
+        settings=TorchSettings.of_this_process(on_gpu),
+        watched=watched,
     )
-    crew = Crew(
-        context, job, [each.memory for each in schedules], Bar(progress), timeout, monitor is not None
-    )
-    watcher = Monitor(monitor, float(monitor_every or _MONITOR_EVERY_S), crew, schedules, audit)
+    memories = [schedule.memory for schedule in schedules]
+    crew = Crew(starter, job, reach, memories, progress, timeout, monitored=monitor is not None)
+    shared = ParentSide(job.roots, watched)
+    watcher = Monitor(monitor, float(monitor_every or _MONITOR_EVERY_S), crew, schedules, shared)
     _train(watcher, hosts, contents.tensors)
-    for note in watcher.finish():
-        warnings.warn(note, TorchShareWarning, stacklevel=2)
+    watcher.finish()
     return [finished.result for finished in crew.finished]
 
 
@@ -166,6 +177,92 @@ def _train(monitor: Monitor, hosts: Hosts | None, tensors: dict[str, torch.Tenso
                     monitor.poll()
     except BaseException:
         # The model keeps what was learnt, so the schedulers should stand at the same step.
-        with contextlib.suppress(Exception):
-            monitor.exchange()
+        with interrupts.suppress(Exception):
+            monitor.catch_up()
         raise
+
+
+def _check_functions(fn: Any, args: Any, initializer: Any, monitor: Any) -> None:
+    if not callable(fn) or isinstance(fn, torch.nn.Module):
+        raise TypeError(f"hogwild(fn, model) takes the training function first, not {type(fn).__name__}.")
+    if not isinstance(args, tuple | list):
+        raise TypeError(f"args must be a tuple, not {type(args).__name__}: write args=(value,).")
+    if initializer is not None and not callable(initializer):
+        raise TypeError(f"initializer must be a function, not {type(initializer).__name__}.")
+    if monitor is not None and not (callable(monitor) and accepts(monitor, None)):
+        raise TypeError(f"monitor must be a function of one argument, as in def watch(run), not {monitor!r}.")
+
+
+def _check_numbers(*, workers: Any, threads: Any, seed: Any, progress: Any, **seconds: Any) -> None:
+    _check_positive("workers", workers, Integral, "a whole number of processes")
+    _check_positive("threads", threads, Integral, "a whole number of threads")
+    for name, value in seconds.items():
+        _check_positive(name, value, Real, "a number of seconds")
+    if not isinstance(progress, bool):
+        _check_positive("progress", progress, Integral, "True, False or a total count")
+    if seed is not None and not isinstance(seed, Integral):
+        raise TypeError(f"seed={seed!r} is not valid: give a whole number or None.")
+
+
+def _check_positive(name: str, value: Any, kind: type, expected: str) -> None:
+    if value is None:
+        return
+    text = f"{name}={value!r} is not valid: give {expected} above 0."
+    if not isinstance(value, kind) or isinstance(value, bool):
+        raise TypeError(text)
+    if not 0 < float(value) <= math.inf:  # type: ignore[arg-type]
+        raise ValueError(text)
+
+
+def _check_model(model: Any, optimizer: Any) -> Contents:
+    """Return the contents of the model, with the optimizers that were given among them."""
+    contents = contents_of(model, "model")
+    if not contents.modules and not contents.parameters:
+        raise TypeError(
+            f"model must be a module, a tensor or a container of them, not {type(model).__name__}."
+        )
+    own = {id(tensor) for tensor in contents.tensors.values()}
+    for each in _as_list(optimizer):
+        if not isinstance(each, Optimizer):
+            raise TypeError(
+                "optimizer must be an instance, such as torch.optim.Adam(model.parameters()), or a list of "
+                f"them, not {each!r}."
+            )
+        stepped = parameters_of(each)
+        if foreign := [parameter for parameter in stepped if id(parameter) not in own]:
+            raise ValueError(
+                f"The optimizer belongs to another model: {len(foreign)} of its {len(stepped)} parameters "
+                "are not in this one. Build it from model.parameters(), or give a list of all it trains as "
+                "the model."
+            )
+        if each not in contents.optimizers:
+            contents.optimizers.append(each)
+    return contents
+
+
+def _check_schedulers(scheduler: Any, optimizers: list[Optimizer]) -> list[Any]:
+    """Return the schedulers as a list. `optimizers` are those that will be shared."""
+    schedulers = _as_list(scheduler)
+    for each in schedulers:
+        name = type(each).__name__
+        if not (hasattr(each, "optimizer") and callable(getattr(each, "step", None))):
+            raise TypeError(
+                "scheduler must be an instance, such as CosineAnnealingLR(optimizer, steps), or a list of "
+                f"them, not {each!r}."
+            )
+        if not accepts(each.step):
+            raise TypeError(
+                f"{name} cannot follow the workers' steps, since its step() needs an argument. Leave "
+                "scheduler= out, and step it in a monitor: what it changes there reaches every worker."
+            )
+        if each.optimizer not in optimizers:
+            raise ValueError(
+                f"The {name} belongs to an optimizer that the workers lack. Pass that one as optimizer=."
+            )
+    if len(set(map(id, schedulers))) < len(schedulers):
+        raise ValueError("scheduler= lists a scheduler twice, which would step it twice. List each once.")
+    return schedulers
+
+
+def _as_list(value: Any) -> list[Any]:
+    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]

@@ -1,1 +1,0 @@
-"""Averages a model between hosts while their workers train it."""

@@ -1,1 +1,0 @@
-"""Starts, watches, steers and stops the worker processes of one host."""
