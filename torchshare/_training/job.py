@@ -27,7 +27,6 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from .._channels import routes, sending
 from .._channels.connections import read_to_load
-from .._cuda.results import make_sends_outlive_this_process
 from .._pickling import ATOMS, Reduced
 from .._pickling import message as _message
 from .._pickling.by_value import ByValue
@@ -248,7 +247,6 @@ def tell(connection: Connection, news: WantsJob | Started | Training | Failed) -
 
 
 def send_result(finished: Finished, connection: Connection) -> None:
-    make_sends_outlive_this_process()
     route = routes.of(connection)._replace(outlive_sender=True)
     # By value, since the result may hold a function or a class of the parent's script that has no name here.
     sending.write(sending.encode(finished, route, ByValue(), root="finished"), connection)

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from .._compat import probes
 from .._compat.layouts import SPARSE, buffers, values_of
 from .._compat.torch_names import LAZY, DisableTorchFunctionSubclass
-from .._cuda import driver, move
+from .._cuda.move import move_where_possible
 from .._heap import storages
 from .._sparse import steps as sparse_step
 from .._system import interrupts
@@ -161,7 +161,7 @@ def _move(tensors: list[Tensor], modules: list[nn.Module]) -> None:
         for module in modules:
             module.share_memory()  # reaches what a module shares beyond parameters and buffers
         # This comes last, since an RNN's share_memory() packs its weights into torch's allocator again.
-        move.move([tensor for tensor in tensors if tensor.is_cuda and driver.supports(tensor.device)])
+        move_where_possible(tensors)
     finally:
         for tensor, gradient in gradients:
             was_shared = gradient.is_cpu and values_of(gradient).is_shared()
