@@ -196,6 +196,7 @@ def test_a_shared_optimizer_stays_shared_through_load_state_dict(kind, steps_sav
         peer.call(run_steps, shared, optimizer, steps)
     run_steps(plain, plain_optimizer, [4, 5])
     assert_same_weights(shared, plain)
+    torch.testing.assert_close(optimizer.state_dict()["state"][0], plain_optimizer.state_dict()["state"][0])
 
 
 def test_lbfgs_is_refused_by_name_before_anything_is_shared():

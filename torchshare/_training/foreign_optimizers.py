@@ -186,7 +186,7 @@ class SharedState(State):
         owners, unfit, changed = self._owners(optimizer), [], []
         for row, key in enumerate(self._keys):
             value, known = owners[key[0]].get(key[1]), self._known.get(key)
-            if value is not known or (loaded and type(value) in _NUMBERS):
+            if value is not known or (loaded and not isinstance(value, Tensor)):
                 # A new value may be the home of another, which is overwritten below.
                 is_home = (
                     isinstance(value, Tensor) and value is not self._homes.get(key) and value.is_shared()

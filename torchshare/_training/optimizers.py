@@ -28,6 +28,7 @@ _MOMENTUM = "momentum_buffer"
 _HOOK_TABLES = (
     "_optimizer_step_pre_hooks",
     "_optimizer_step_post_hooks",
+    "_optimizer_state_dict_pre_hooks",
     "_optimizer_load_state_dict_post_hooks",
 )
 
@@ -81,9 +82,10 @@ def make_state(optimizer: Optimizer, whole: bool = False) -> SharedState:
 def attach(optimizer: Optimizer, state: SharedState | None) -> None:
     """Hook this process's copy of the optimizer, unless it is hooked already."""
     _attached[optimizer] = state or _attached.get(optimizer)
-    pre, post, loaded = (getattr(optimizer, table) for table in _HOOK_TABLES)
-    RemovableHandle.next_id = max([RemovableHandle.next_id, *(key + 1 for key in (*pre, *post, *loaded))])
+    pre, _, _, loaded = tables = [getattr(optimizer, table) for table in _HOOK_TABLES]
+    RemovableHandle.next_id = max([RemovableHandle.next_id, *(key + 1 for each in tables for key in each)])
     if state is not None and _after_loading not in loaded.values():
+        optimizer.register_state_dict_pre_hook(_before_saving)
         optimizer.register_load_state_dict_post_hook(_after_loading)
     if any(getattr(hook, "__module__", None) == __name__ for hook in pre.values()):
         return
@@ -109,6 +111,12 @@ def _before_foreign_step(optimizer: Optimizer, *_: Any) -> None:
 def _after_foreign_step(optimizer: Optimizer, *_: Any) -> None:
     if state := _attached.get(optimizer):
         state.after_step(optimizer)
+
+
+def _before_saving(optimizer: Optimizer) -> None:
+    if state := _attached.get(optimizer):
+        state.store(optimizer)
+        state.load(optimizer)
 
 
 def _after_loading(optimizer: Optimizer) -> None:
