@@ -25,16 +25,20 @@ if _typing.TYPE_CHECKING:
     from . import cuda as cuda
     from . import distributed as distributed
     from ._channels.heap_queue import Queue
+    from ._channels.latest import Latest
     from ._data.freezing import freeze
     from ._data.per_host import per_host
+    from ._data.rows import Rows
     from ._diagnose.report import check
     from ._training import Run, Worker, get_context, hogwild, share
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
+    "Latest",
     "Local",
     "MessageExpired",
     "Queue",
+    "Rows",
     "Run",
     "TorchShareError",
     "TorchShareWarning",

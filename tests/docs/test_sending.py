@@ -1,12 +1,10 @@
 """Each test meets a failure of sending, follows the manual's remedy, and checks that the job is then done."""
 
-import copy
 import datetime
 import functools
 import multiprocessing
 import sys
 import threading
-import warnings
 
 import pytest
 import torch
@@ -16,7 +14,7 @@ from torch.autograd import forward_ad
 from torch.utils.data import DataLoader
 
 import torchshare
-from tests.support import TIMEOUT, Peer, identity, needs_heap
+from tests.support import TIMEOUT, Peer, needs_heap
 from torchshare import Local, TorchShareError, TorchShareWarning
 
 from .rows import follows
@@ -167,11 +165,6 @@ def hooked(hook):
     return parameter
 
 
-def register_and_get_gradient(parameter):
-    parameter.register_hook(double)
-    return gradient(parameter)
-
-
 @follows("is left out", "strict mode is on")
 @pytest.mark.parametrize("strict", [False, True])
 def test_a_hook_keeps_its_lock_in_a_local_or_is_registered_in_the_receiver(peer, configure, strict):
@@ -195,15 +188,6 @@ def test_a_hooks_global_is_defined_before_the_receiver_starts_or_closed_over(pee
         assert later.call(gradient, hooked(hook)) == 2
     factor = script["CONFIG"]["factor"]
     assert peer.call(gradient, hooked(lambda grad: grad * factor)) == 2
-
-
-@follows("will now run twice")
-def test_a_hook_is_registered_once(peer, configure):
-    with pytest.warns(TorchShareWarning, match="will now run twice"):
-        peer.call(register_and_get_gradient, hooked(double))
-    assert peer.call(gradient, hooked(double)) == 2
-    configure(hooks=False)
-    assert peer.call(register_and_get_gradient, hooked(double)) == 2
 
 
 class Plain:
@@ -321,29 +305,18 @@ def test_a_sparse_parameter_is_taken_out_of_ddps_way(tmp_path, monkeypatch):
         ] * 3
 
 
-def step_under_ddp(rank, store, given, prepare):
-    dist.init_process_group("gloo", f"file://{store}", datetime.timedelta(seconds=TIMEOUT), 2, rank)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        model = nn.parallel.DistributedDataParallel(prepare(given))
-    model(torch.ones(1)).backward()
-    for turn in range(2):
-        if turn == rank:
-            model.module.weight.data -= model.module.weight.grad
-        dist.barrier()
-    return any("share the memory of" in str(each.message) for each in caught), model.module.weight.item()
-
-
-@follows("share the memory of")
-def test_each_rank_copies_the_model_and_then_steps_it_once(tmp_path, monkeypatch):
-    def outcomes(prepare):
-        arguments = tmp_path / prepare.__name__, layer_of_weight_3().share_memory(), prepare
-        with multiprocessing.get_context("fork").Pool(2) as pool:
-            return pool.starmap_async(step_under_ddp, [(0, *arguments), (1, *arguments)], 1).get(TIMEOUT)
-
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    assert outcomes(identity) == [(True, 1)] * 2
-    assert outcomes(copy.deepcopy) == [(False, 2)] * 2
+@follows("would change its sparsity pattern")
+def test_a_gradient_stays_within_the_pattern_or_the_tensor_is_cloned():
+    weight, x = nn.Parameter(torch.eye(2).to_sparse()).share_memory_(), torch.ones(2, 1)
+    optimizer = torch.optim.SGD([weight], lr=0.5)
+    (weight @ x).sum().backward()
+    with pytest.raises(TorchShareError, match="would change its sparsity pattern"):
+        optimizer.step()
+    optimizer.zero_grad()
+    torch.sparse.mm(weight, x).sum().backward()
+    optimizer.step()
+    assert weight.is_shared() and weight.to_dense().tolist() == [[0.5, 0], [0, 0.5]]
+    assert weight.detach().clone().add_(torch.ones(2, 2).to_sparse()).to_dense().sum() == 5
 
 
 def share_by_torch(tensor):

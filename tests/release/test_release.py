@@ -1,8 +1,10 @@
-"""What release 0.1.0 (commit c0ab5c0) wrote still loads, and the programs written for it still run."""
+"""Files of format 1 (commit c0ab5c0) still load, and the examples of the last release still run."""
 
+import json
 import pickle
 import re
 import sys
+import uuid
 from pathlib import Path
 
 import pytest
@@ -13,7 +15,7 @@ from tests.training.nodes import two_nodes
 from tests.training.support import finish
 
 HERE = Path(__file__).parent
-COMMIT = "c0ab5c0"
+COMMIT = "2ca5779"
 
 
 def test_a_checkpoint_with_a_local():
@@ -54,6 +56,33 @@ def test_its_classifiers_learn(examples):
 def test_its_actors_learn(examples):
     first, last = numbers(run_command([sys.executable, examples / "actor_learner.py"]).stdout)
     assert first < 0.5 and last > 0.85
+
+
+@pytest.mark.slow
+def test_its_queue_delivers(examples):
+    assert "with a sum of 64000" in run_command([sys.executable, examples / "drop_in.py"]).stdout
+
+
+@pytest.mark.slow
+def test_its_frozen_records_keep_the_workers_smaller(examples):
+    output = run_command([sys.executable, examples / "million_records.py", "200000"]).stdout
+    frozen, plain = [max(map(int, sizes)) for sizes in re.findall(r"200,000 .* (\d+) and (\d+) MiB", output)]
+    assert 2 * frozen < plain
+
+
+@pytest.mark.slow
+def test_its_word_vectors_follow_their_schedule(examples, tmp_path):
+    options = "--out", tmp_path, "--steps", "300", "--check-every", "50", "--patience", "100"
+    run_command([sys.executable, examples / "word_vectors.py", *options])
+    assert torch.load(tmp_path / "latest.pt")["scheduler"]["last_epoch"] == 300
+    assert torch.load(tmp_path / "best.pt")["score"] > 0.5
+
+
+@pytest.mark.slow
+def test_its_server_answers(examples, monkeypatch):
+    monkeypatch.setenv("MODEL_NAME", uuid.uuid4().hex)
+    ask = "from serve_model import app; print(app({'QUERY_STRING': 'text=w1'}, lambda *_: None)[0].decode())"
+    assert len(json.loads(run_command([sys.executable, "-c", ask], cwd=examples).stdout)["scores"]) == 3
 
 
 @pytest.mark.slow

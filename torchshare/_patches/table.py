@@ -1,6 +1,6 @@
 """Every change that torchshare makes, by feature, in the order in which they are applied."""
 
-from . import bars, channels, collate, ddp, fork_server, forks, hooks, joblib, storage, tensor
+from . import bars, channels, collate, ddp, forks, hooks, joblib, storage, tensor
 
 FEATURES = [
     *storage.FEATURES,
@@ -10,7 +10,6 @@ FEATURES = [
     *collate.FEATURES,
     *ddp.FEATURES,
     *forks.FEATURES,
-    *fork_server.FEATURES,
     *bars.FEATURES,
     *joblib.FEATURES,
 ]

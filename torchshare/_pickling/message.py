@@ -84,7 +84,6 @@ BARE = Route(bare=True)
 class Message:
     """The state of one pickling. Most messages hold no tensor, so each field is made on first use."""
 
-    dry = False
     rules = BY_NAME
     table: Any = None  # The pickler's dispatch table, or None if the pickler is not ours.
     whole: Message | None = None  # The message that this one is a part of.

@@ -16,8 +16,6 @@ from .pickler import Pickler, dump
 class Trial(Message):
     """A message that has no effects, and whose bytes go to `write`. It skips the objects in `outer.known`."""
 
-    dry = True
-
     def __init__(
         self,
         outer: Message,

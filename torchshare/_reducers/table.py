@@ -9,7 +9,7 @@ from torch.nn import Module, Parameter
 from .._compat import probes
 from .._compat.torch_names import LAZY, RemovableHandle, qscheme
 from .._pickling import Reducer
-from .._pickling.kinds import KINDS, Table
+from .._pickling.kinds import KINDS
 from . import arrays, hooks, live, local, module, quantized, storage, tensor, uninitialized
 
 # These are registered with ForkingPickler, in the place of torch's own.
@@ -35,7 +35,3 @@ KINDS.update(
 )
 if not probes.works("modules"):
     del KINDS[Module]
-
-
-def table_for(protocol: int) -> Table:
-    return Table()

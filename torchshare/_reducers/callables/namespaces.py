@@ -1,1 +1,0 @@
-from ..._pickling.namespaces import global_names, main_globals  # noqa: F401

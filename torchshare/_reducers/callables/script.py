@@ -1,1 +1,0 @@
-from ..._pickling.script import MAIN  # noqa: F401

@@ -1,1 +1,0 @@
-from .._pickling.namespaces import has_name, lookup  # noqa: F401

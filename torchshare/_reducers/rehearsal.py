@@ -1,3 +1,0 @@
-class Sink:
-    def write(self, data: object) -> None:
-        pass
