@@ -13,4 +13,10 @@ With `--queue`, two producers and two consumers share one bounded torchshare.Que
 victim alone is replaced, and the next kill waits until messages have arrived again. No message may be torn,
 repeated or out of order, and no more may be missing than the killed consumers had asked for. At the end the
 queue must have all of its slots, and no block.
+
+With `--latest`, two publishers and two readers share one torchshare.Latest in the same way. Each version must
+be whole, and stay so for as long as a reader keeps it, although other readers write to theirs.
+
+In every soak, some messages hold frozen data, each process begins by getting a `per_host` value, and all of
+them publish to one Latest or read it. `top` reads the heap throughout. At the end the heap must be empty.
 """

@@ -8,6 +8,7 @@ import random
 from collections.abc import Iterator
 
 from . import samples
+from .commons import Commons
 from .processes import FORK, Failure, Watchdog, join, shared_numbers, start
 from .samples import Sample
 
@@ -56,8 +57,9 @@ class Link:
 
 
 class Chain:
-    def __init__(self, rng: random.Random, namespaces: float) -> None:
+    def __init__(self, commons: Commons, rng: random.Random, namespaces: float) -> None:
         """`namespaces` is the chance for each process to get a PID namespace of its own."""
+        self._commons = commons
         self.links = [Link(rng), Link(rng)]
         self._stopping = shared_numbers(1)
         self._watchdog = Watchdog()
@@ -76,6 +78,7 @@ class Chain:
                 link.writer.close()
             if number != place - 1:
                 link.reader.close()
+        self._commons.arrive(rng)
         fresh = (samples.make(serial, rng) for serial in itertools.count())
         source = (
             self.links[place - 1] if place else itertools.takewhile(lambda _: not self._stopping[0], fresh)
@@ -84,6 +87,7 @@ class Chain:
             for sample in source:
                 if place < len(self.links):
                     self.links[place].send(sample)
+                self._commons.visit(rng)
                 if rng.random() < 0.1:
                     kept.append(sample)
                 if len(kept) > _KEPT:

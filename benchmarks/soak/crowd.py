@@ -12,6 +12,7 @@ import numpy
 import torchshare
 
 from . import samples
+from .commons import Commons
 from .processes import Failure, Watchdog, join, shared_numbers, start, wait_for_the_dead
 from .samples import Sample
 
@@ -24,9 +25,9 @@ _MOST_MESSAGES = 1 << 30  # of one producer and its successors; the account take
 class Crowd:
     """The queue, its processes, and an account of each message. A replacement takes its victim's place."""
 
-    def __init__(self, rng: random.Random, namespaces: float) -> None:
+    def __init__(self, commons: Commons, rng: random.Random, namespaces: float) -> None:
         self.queue = torchshare.Queue[tuple[int, bytes, Sample]](MAXSIZE)
-        self._rng, self._namespaces = rng, namespaces
+        self._commons, self._rng, self._namespaces = commons, rng, namespaces
         self._blocks_before = torchshare.stats().blocks
         self._serials = shared_numbers(_PRODUCERS)  # No serial is given twice, even if its put was cut short.
         self._sent = [mmap.mmap(-1, _MOST_MESSAGES) for _ in range(_PRODUCERS)]
@@ -43,7 +44,9 @@ class Crowd:
         return start(name, functools.partial(job, place), self._rng, self._namespaces)
 
     def _produce(self, place: int, rng: random.Random) -> None:
+        self._commons.arrive(rng)
         while not self._stopping[place]:
+            self._commons.visit(rng)
             serials = range(self._serials[place], self._serials[place] + rng.randint(1, _LARGEST_BATCH))
             self._serials[place] = serials.stop
             items = [(place, _filler(serial), samples.make(serial, rng)) for serial in serials]
@@ -51,6 +54,7 @@ class Crowd:
             self._sent[place][serials.start : serials.stop] = b"\1" * len(items)
 
     def _consume(self, place: int, rng: random.Random) -> None:
+        self._commons.arrive(rng)
         latest = [-1] * _PRODUCERS
         for producer, filler, sample in self._arrivals(place, rng):
             if self._received[producer][sample.serial] or sample.serial <= latest[producer]:
@@ -64,6 +68,7 @@ class Crowd:
 
     def _arrivals(self, place: int, rng: random.Random) -> Iterator[tuple[int, bytes, Sample]]:
         while not (self._stopping[place] and self.queue.empty()):
+            self._commons.visit(rng)
             self._in_hand[place] = most = rng.choice([1, 1, _LARGEST_BATCH])
             try:
                 items = self.queue.get_many(most, timeout=0.1) if most > 1 else [self.queue.get(timeout=0.1)]
@@ -87,8 +92,8 @@ class Crowd:
         self._in_hand[place] = 0
         self.processes[place] = self._start(place)
 
-    def end(self) -> int:
-        """Let the producers stop, and the consumers empty the queue. Returns how many messages are lost."""
+    def end(self) -> None:
+        """Let the producers stop, and the consumers empty the queue. Then settle the account."""
         for place in range(len(self.processes)):
             self._stopping[place] = 1
             join(self.processes[place], (0,))
@@ -98,6 +103,7 @@ class Crowd:
             lost += int((sent > received).sum())
         if lost > self._excused:
             raise Failure(f"{lost} messages are lost, and killed consumers had at most {self._excused}")
+        self._commons.clear()
         wait_for_the_dead()
         if (left := torchshare.stats().blocks - self._blocks_before) != 0:
             raise Failure(f"{left} blocks are left while the queue is empty")
@@ -108,7 +114,7 @@ class Crowd:
         if not self.queue.full():
             raise Failure("the queue has gained a slot")
         self.queue.close()
-        return lost
+        print(f"killed consumers took {lost:,} messages with them")
 
 
 def _filler(serial: int) -> bytes:

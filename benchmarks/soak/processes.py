@@ -54,7 +54,8 @@ def join(process: BaseProcess, allowed: Collection[int]) -> int:
 def wait_for_the_dead() -> None:
     """The kernel may free a dead process's lock a moment after its exit."""
     deadline = time.monotonic() + 10
-    while torchshare.stats().members > 1 and time.monotonic() < deadline:
+    living = 1 + len(multiprocessing.active_children())
+    while torchshare.stats().members > living and time.monotonic() < deadline:
         time.sleep(0.01)
 
 

@@ -4,8 +4,10 @@ import ctypes
 import random
 import sys
 import zlib
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
+import numpy
 import torch
 
 import torchshare
@@ -33,15 +35,30 @@ class Sample(NamedTuple):
     serial: int
     checksum: int
     tensors: list[torch.Tensor]
+    frozen: Any
 
     def verify(self) -> None:
-        if checksum(self.tensors) != self.checksum:
+        if checksum(self.tensors, self.frozen) != self.checksum:
             raise AssertionError(f"wrong bytes in message {self.serial}")
 
 
 def make(serial: int, rng: random.Random) -> Sample:
     tensors = [_tensor(rng) for _ in range(rng.choice([1, 1, 1, 1, 1, 1, 2, 5]))]
-    return Sample(serial, checksum(tensors), tensors)
+    frozen = _frozen(rng) if rng.random() < 0.02 else None
+    return Sample(serial, checksum(tensors, frozen), tensors, frozen)
+
+
+def make_large(serial: int, rng: random.Random) -> Sample:
+    """A sample of several parts, so that its checksum tells if it has parts of another."""
+    tensors = [_tensor(rng) for _ in range(rng.randint(2, 5))]
+    frozen = _frozen(rng) if rng.random() < 0.3 else None
+    return Sample(serial, checksum(tensors, frozen), tensors, frozen)
+
+
+def _frozen(rng: random.Random) -> Any:
+    words = [rng.randbytes(rng.randrange(1, 400)).hex() for _ in range(rng.randint(1, 20))]
+    array = _noise(torch.uint8, 8 * int(2 ** (rng.random() * 14)), rng).numpy()
+    return torchshare.freeze(rng.choice([words, dict(enumerate(words)), array]))
 
 
 def _noise(dtype: torch.dtype, size: int, rng: random.Random) -> torch.Tensor:
@@ -67,9 +84,13 @@ def _tensor(rng: random.Random) -> torch.Tensor:
     return tensor.view(2, -1).T[1:] if kind > 0.85 else tensor
 
 
-def checksum(tensors: list[torch.Tensor]) -> int:
-    """Of every byte of every storage, and of the way each tensor views it."""
+def checksum(tensors: list[torch.Tensor], frozen: Any) -> int:
+    """Of every byte of every storage, of the way each tensor views it, and of the frozen data."""
     total, forms = 0, []
+    if isinstance(frozen, numpy.ndarray):
+        total = zlib.crc32(frozen)
+    elif frozen is not None:
+        forms += frozen.items() if isinstance(frozen, Mapping) else frozen
     for tensor in tensors:
         layout = tensor.layout
         for part in (tensor,) if layout is torch.strided else buffers(tensor):
