@@ -243,9 +243,9 @@ def test_a_million_live_tensors():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("victim", ["worker", "parent"])
-def test_a_pool_raises_what_keeps_a_task_or_a_result_from_loading(victim):
+def test_a_process_that_has_closed_the_heap_still_receives_tensors(victim):
     source = """
-        import multiprocessing, os, sys, pytest, torch, torchshare
+        import multiprocessing, os, sys, torch, torchshare
 
         def close_the_heap():
             for entry in list(os.scandir("/proc/self/fd")):
@@ -257,9 +257,7 @@ def test_a_pool_raises_what_keeps_a_task_or_a_result_from_loading(victim):
             task = (len, torch.ones(3)) if in_worker else (torch.ones, 3)
             if not in_worker:
                 close_the_heap()
-            for call in (lambda f, x: pool.apply_async(f, (x,)), lambda f, x: pool.map_async(f, [x])):
-                with pytest.raises(torchshare.TorchShareError, match="has closed descriptor"):
-                    call(*task).get(60)
-            assert pool.apply(abs, (-1,)) == 1
+            result = pool.apply_async(task[0], task[1:]).get(60)
+            assert result == 3 if in_worker else result.tolist() == [1] * 3
     """
     run_script(source, victim)

@@ -172,7 +172,7 @@ def test_another_user_cannot_reach_the_memory():
             "print(r.ForkingPickler.dumps(torch.ones(2)).hex(), flush=True); input()"
         owner = subprocess.Popen([sys.executable, "-c", SEND], stdin=-1, stdout=-1, text=True)
         message = bytes.fromhex(owner.stdout.readline())
-        torchshare._system.handover._same_user = lambda peer: True  # the owner's check is the one that counts
+        torchshare._system.sockets._user_of = lambda peer: os.geteuid()  # Only the owner's check counts.
         os.setuid(65534)
         try:
             pickle.loads(message)
