@@ -14,9 +14,11 @@ Method = Callable[..., Any]
 
 def separate_ranks(stock: Method) -> Method:
     def __init__(self: Any, module: Module, *args: Any, **kwargs: Any) -> None:
+        from .._cuda import replicas
         from .._sparse import ddp_replicas
 
-        with ddp_replicas.separating(stock, (self, module, *args), kwargs):
+        gpu = ddp_replicas.Device(replicas.name_of, replicas.make_private)
+        with ddp_replicas.separating(stock, (self, module, *args), kwargs, gpu):
             stock(self, module, *args, **kwargs)
 
     return __init__

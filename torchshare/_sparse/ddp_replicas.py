@@ -16,12 +16,13 @@ memory, and the ranks of any other group copy it before their constructor makes 
 """
 
 import contextlib
+import functools
 import gc
 import inspect
 import os
 import socket
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -37,13 +38,21 @@ from .._system import interrupts
 from .._system.extension import native
 from ..errors import TorchShareError
 
-# A rank's shared storages, by a name that is equal in all processes that have the same memory.
-Shared = dict[str, UntypedStorage]
+# For each shared storage of a rank, the call that makes it private. The keys are names for the memory, which
+# are equal in all processes that have it.
+Shared = dict[str, Callable[[], None]]
+
+
+class Device(NamedTuple):
+    """What has to be known about one kind of memory."""
+
+    name_of: Callable[[UntypedStorage], str | None]  # Returns None for private memory.
+    make_private: Callable[[UntypedStorage], None]
 
 
 @contextlib.contextmanager
 def separating(
-    constructor: Callable[..., None], args: tuple[Any, ...], kwargs: dict[str, Any]
+    constructor: Callable[..., None], args: tuple[Any, ...], kwargs: dict[str, Any], gpu: Device
 ) -> Iterator[None]:
     """Surrounds the call of DistributedDataParallel's constructor with these arguments."""
     given = {**dict(zip(inspect.signature(constructor).parameters, args, strict=False)), **kwargs}
@@ -51,7 +60,7 @@ def separating(
     if not isinstance(module, Module) or group is None:
         yield  # Torch's constructor raises the error.
         return
-    shared = _shared_storages(module)
+    shared = _shared_storages(module, {"cpu": Device(_name_of, _leave_shared_memory), "cuda": gpu})
     _leave_what_other_groups_train(shared, group)
     store = dist.distributed_c10d._get_process_group_store(group)
     # All ranks of a group wrap their models in the same order, so they count alike.
@@ -82,7 +91,7 @@ def _leave_what_other_groups_train(shared: Shared, group: Any) -> None:
     for name in list(shared):
         owners = store.compare_set(f"torchshare/trained by/{name}", "", ours).decode().split()
         if str(dist.get_rank()) not in owners:
-            _make_private(shared.pop(name))
+            shared.pop(name)()
 
 
 def _leave_what_earlier_ranks_hold(shared: Shared, store: Any, group: Any) -> None:
@@ -94,14 +103,14 @@ def _leave_what_earlier_ranks_hold(shared: Shared, store: Any, group: Any) -> No
     }
     try:
         for name in {name for rank, names in common.items() if rank < own for name in names}:
-            _make_private(shared[name])
+            shared[name]()
     finally:
         store.set(f"copied/{own}", "yes")
     if partners := [f"copied/{rank}" for rank, names in common.items() if names]:
         store.wait(partners)
 
 
-def _shared_storages(module: Module) -> Shared:
+def _shared_storages(module: Module, devices: dict[str, Device]) -> Shared:
     """The shared memory that training writes: the model's, its gradients', and its optimizers' state.
 
     A frozen parameter counts too, since each rank may update it by hand, as for a moving average.
@@ -109,8 +118,8 @@ def _shared_storages(module: Module) -> Shared:
     ignored = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
     named = *module.named_parameters(), *module.named_buffers()
     tensors = [tensor for name, tensor in named if not ignored & {name, f".{name}"}]
-    shared = _by_name([*tensors, *(t.grad for t in tensors if t.is_leaf)])
-    return shared | _by_name(list(_optimizer_state(tensors))) if shared else {}
+    shared = _by_name([*tensors, *(t.grad for t in tensors if t.is_leaf)], devices)
+    return shared | _by_name(list(_optimizer_state(tensors)), devices) if shared else {}
 
 
 def _optimizer_state(parameters: list[Tensor]) -> Iterator[object]:
@@ -123,9 +132,15 @@ def _optimizer_state(parameters: list[Tensor]) -> Iterator[object]:
                 yield from values.values()
 
 
-def _by_name(values: list[object]) -> Shared:
-    found = (storage for value in values if isinstance(value, Tensor) for storage in _storages_of(value))
-    return {name: storage for storage in found if (name := _name_of(storage)) is not None}
+def _by_name(values: list[object], devices: dict[str, Device]) -> Shared:
+    shared: Shared = {}
+    for storage in (
+        storage for value in values if isinstance(value, Tensor) for storage in _storages_of(value)
+    ):
+        device = devices[storage.device.type]
+        if (name := device.name_of(storage)) is not None:
+            shared[name] = functools.partial(_make_private, storage, device)
+    return shared
 
 
 def _storages_of(tensor: Tensor) -> list[UntypedStorage]:
@@ -134,11 +149,10 @@ def _storages_of(tensor: Tensor) -> list[UntypedStorage]:
     if hasattr(tensor, "__tensor_flatten__"):
         inner = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
         return [storage for part in inner if isinstance(part, Tensor) for storage in _storages_of(part)]
-    return [part.untyped_storage() for part in buffers(tensor)] if tensor.is_cpu else []
+    return [part.untyped_storage() for part in buffers(tensor)] if tensor.is_cpu or tensor.is_cuda else []
 
 
 def _name_of(storage: UntypedStorage) -> str | None:
-    """Returns None if the storage is private."""
     if (block := storages.block_of(storage)) is not None:
         return block.name().hex()
     if not storage.is_shared() or not storage.nbytes() or storages.is_private_file(storage):
@@ -161,13 +175,18 @@ def _descriptor_of(storage: Any) -> int | None:
         return None
 
 
-def _make_private(storage: UntypedStorage) -> None:
+def _make_private(storage: UntypedStorage, device: Device) -> None:
     if torch_storages.swap is None:
         raise TorchShareError(
             "The ranks of DistributedDataParallel share this model's memory, so each step would be applied "
-            f"once for each rank. Without its extension, torchshare cannot separate them on torch "
+            "once for each rank. Without its extension, torchshare cannot separate them on torch "
             f"{torch.__version__}. Call model = copy.deepcopy(model) in each rank but the first."
         )
+    device.make_private(storage)
+
+
+def _leave_shared_memory(storage: UntypedStorage) -> None:
+    assert torch_storages.swap is not None
     other = storage.clone()
     if storages.block_of(storage) is not None:
         native.leave_block(storage, other)
