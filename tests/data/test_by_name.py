@@ -167,6 +167,55 @@ def test_a_forked_child_passes_it_on_after_its_parent_has_gone(name, peers):
         os.kill(child, signal.SIGKILL)
 
 
+def _serve_once(name):
+    requests, served = per_host(_service, name=name)
+    features, reply = requests.get(timeout=TIMEOUT)
+    version = served.get()
+    reply.put((version["model"](features).detach(), version["words"]["a"], version["table"].tolist()))
+    return served.version
+
+
+def _version(number):
+    model = torch.nn.Linear(1, 1, bias=False)
+    torch.nn.init.constant_(model.weight, number)
+    return {
+        "model": model,
+        "words": torchshare.freeze({"a": number}),
+        "table": torchshare.freeze(np.arange(3)),
+    }
+
+
+def _service():
+    return torchshare.Queue(), torchshare.Latest(_version(0))
+
+
+def _ask(name):
+    reply = torchshare.Queue()
+    per_host(_service, name=name)[0].put((torch.ones(1), reply))
+    return reply
+
+
+@needs_heap
+def test_another_program_publishes_by_name_and_its_version_outlives_it(name, peers):
+    server, front_end, late = peers(3)
+    server.call(_get_only, name)
+    run_script(f"""
+        import sys, torchshare
+        from tests.data.test_by_name import _version
+
+        torchshare.per_host(sys.exit, name={name!r})[1].publish(_version(7))
+    """)
+    replies = [front_end.call(_ask, name) for _ in range(2)]
+    assert server.call(_serve_once, name) == 1
+    server.close()
+    assert late.call(_serve_once, name) == 1
+    assert [reply.get(timeout=TIMEOUT) for reply in replies] == [(7, 7, [0, 1, 2])] * 2
+
+
+def _get_only(name):
+    per_host(_service, name=name)
+
+
 def _spoil(name):
     value = per_host(_build, name=name)
     value["model"].half()

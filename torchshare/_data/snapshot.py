@@ -70,7 +70,7 @@ def _device_of(part: Any) -> str | None:
 def take(value: object, *, for_others: bool = True) -> Snapshot:
     """Take a snapshot of `value`, which moves its tensors to shared memory."""
     rules = _Listing()
-    encoded = sending.encode(value, Route(outlive_sender=True), rules, root="value")
+    encoded = sending.encode(value, Route(), rules, root="value")
     try:
         parts = [*rules.parts, *map(storages.storage_of, encoded.pins.holds() if encoded.pins else ())]
     finally:

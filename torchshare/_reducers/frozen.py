@@ -35,9 +35,11 @@ _mapping_lock = forks.lock()
 class Memory:
     """Shared bytes that are written once."""
 
-    def __init__(self, storage: UntypedStorage, strategy: str) -> None:
+    def __init__(self, storage: UntypedStorage, strategy: str | None) -> None:
         self.storage = storage
-        self.strategy = strategy  # by which torch has shared the storage, if it is not in the heap
+        # By which torch has shared the storage, if it is not in the heap. None if the storage is a
+        # copy-on-write mapping itself, as in a version of a Latest.
+        self.strategy = strategy
         self._pages: PrivatePages | None = None  # the copy-on-write mapping, once an array views it
         _memories[storage.data_ptr()] = self
 
@@ -52,6 +54,8 @@ class Memory:
     @property
     def address(self) -> int:
         """The address of the copy-on-write mapping. The bytes must be complete by now."""
+        if self.strategy is None:
+            return self.storage.data_ptr()
         with _mapping_lock:
             self._pages = self._pages or PrivatePages(self.storage)
         return self._pages.address
@@ -77,8 +81,10 @@ class _Span:
 
 def reduce_memory(memory: Memory) -> Reduced:
     storage, strategy = memory.storage, get_sharing_strategy()
+    if current().route.copy_storage is not None:
+        return Memory, (storage, None)
     if strategy != memory.strategy and storages.block_of(storage) is None:
-        # Torch would move the storage for the new strategy, and what views it would dangle.
+        # Sending would move the storage, and what views it would dangle.
         storage = storage.clone()
     return make_memory, (storage, strategy)
 

@@ -58,9 +58,6 @@ def watch(tensor: Tensor) -> None:
             _undo.extend([_replace_kernels()._destroy, _register_step_hook(_check_step).remove])
 
 
-insist = watch
-
-
 def watch_buffers(module: Module, *, if_shared: bool = False) -> None:
     for buffer in vars(module).get("_buffers", {}).values():
         if (
