@@ -165,6 +165,11 @@ def hooked(hook):
     return parameter
 
 
+def register_and_get_gradient(parameter):
+    parameter.register_hook(double)
+    return gradient(parameter)
+
+
 @follows("is left out", "strict mode is on")
 @pytest.mark.parametrize("strict", [False, True])
 def test_a_hook_keeps_its_lock_in_a_local_or_is_registered_in_the_receiver(peer, configure, strict):

@@ -196,7 +196,7 @@ def load_trailer(borrowed: list[Any], pieces: list[bytes], entries: list[tuple[A
         loader.memos = memos
         try:
             values[number] = loader.load()
-            memos.append(loader.memo.copy())  # type: ignore[attr-defined]
+            memos.append(loader.memo.copy())
         except Exception as error:
             interrupts.reraise(error)
             family.cancel_unread(data)

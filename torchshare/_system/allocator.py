@@ -10,5 +10,5 @@ def return_freed_memory() -> None:
     Once a program has freed a large buffer, glibc serves others of up to 32 MiB from its own heap, and keeps
     their pages when they are freed. A model that was moved to shared memory would then be resident twice.
     """
-    with contextlib.suppress(AttributeError, OSError, TypeError):  # Only glibc has this function.
+    with interrupts.suppress(AttributeError, OSError, TypeError):  # Only glibc has this function.
         ctypes.CDLL(None).malloc_trim(0)
