@@ -8,11 +8,10 @@ import signal
 import socket
 import subprocess
 import sys
-import uuid
 
 import pytest
 
-from ..support import ROOT, TIMEOUT, eventually, run_command
+from ..support import ROOT, TIMEOUT, eventually, needs_heap, run_command
 
 
 @pytest.mark.slow
@@ -26,7 +25,7 @@ def test_the_workers_of_a_frozen_data_set_stay_smaller():
 def gunicorn(path, *options):
     command = [sys.executable, "-m", "gunicorn", "--workers=2", f"--bind=unix:{path}", "--no-control-socket"]
     command += ["--timeout=0", "--chdir", ROOT / "examples", *options, "serve_model:app"]
-    env = {**os.environ, "PYTHONPATH": str(ROOT), "MODEL_NAME": uuid.uuid4().hex}
+    env = {**os.environ, "PYTHONPATH": str(ROOT), "MODEL_NAME": str(path)}
     server = subprocess.Popen(command, env=env, start_new_session=True)
     try:
         eventually(lambda: path.exists() or server.poll() is not None)
@@ -34,6 +33,12 @@ def gunicorn(path, *options):
     finally:
         os.killpg(server.pid, signal.SIGKILL)
         server.wait()
+
+
+def deploy(path, **options):
+    return run_command(
+        [sys.executable, ROOT / "examples/serve_model.py"], env={"MODEL_NAME": str(path)}, **options
+    )
 
 
 def ask(path, answers):
@@ -51,12 +56,31 @@ def ask(path, answers):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("options", [[], ["--preload"]], ids=["each imports", "preloaded"])
-def test_server_workers_share_a_model_that_outlives_its_builder(tmp_path, options):
+def test_server_workers_share_a_model_that_outlives_its_builder_and_is_replaced(tmp_path, options):
     path, answers = tmp_path / "http", {}
     with gunicorn(path, *options) as server:
         eventually(lambda: ask(path, answers) == 2)
         first = next(iter(answers.values()))
-        assert first["built_by"] in ([server.pid] if options else answers)
-        os.kill(next(iter(answers)) if options else first["built_by"], signal.SIGKILL)
+        assert first["loaded_by"] in ([server.pid] if options else answers)
+        os.kill(next(iter(answers)) if options else first["loaded_by"], signal.SIGKILL)
         eventually(lambda: ask(path, answers) == 3)
-    assert list(answers.values()) == [first] * 3 and len(first["scores"]) == 3
+        assert list(answers.values()) == [first] * 3 and len(first["scores"]) == 3
+        deployer, version = map(int, re.findall(r"\d+", deploy(path).stdout))
+        answers = {}
+        eventually(lambda: ask(path, answers) == 2)
+    new, same = answers.values()
+    assert (version, new["loaded_by"]) == (1, deployer) and same == new and new["scores"] != first["scores"]
+
+
+@pytest.mark.slow
+def test_a_deploy_without_a_service_says_so(tmp_path):
+    result = deploy(tmp_path, check=False)
+    assert (result.returncode, result.stderr.strip()) == (1, "The service is not running.")
+
+
+@needs_heap
+@pytest.mark.slow
+def test_the_actors_learn_cartpole_although_one_is_killed():
+    output = run_command([sys.executable, ROOT / "examples/actor_learner.py"], timeout=170).stdout
+    first, last = map(int, re.findall(r"\d+", output))
+    assert output.count("has died") == 1 and first < 40 and last > 100
