@@ -61,6 +61,7 @@ def _prepare() -> None:
     import torch.multiprocessing  # noqa: F401
 
     multiprocessing.set_start_method("fork")
+    os.environ["PYTHONWARNINGS"] = "ignore:Sparse"  # For spawned workers.
     warnings.filterwarnings("ignore", "Sparse |This DataLoader will create", UserWarning)
     # An installed package has its bytecode, but a checkout may not.
     compileall.compile_dir(Path(__file__).parents[1] / "torchshare", quiet=2)
@@ -93,7 +94,7 @@ def main() -> int:
             continue
         run["suites"][suite] = (run["suites"].get(suite, {}) if only else {}) | cases
         _save(run, options.out)
-        results = Results([{**run, "suites": {suite: cases}}])
+        results = Results({**run, "suites": {suite: cases}})
         failures += results.failures()
         print(f"\n## {suite}, done after {time.monotonic() - began:.0f} s\n\n{summary(results)}\n")
     print(*(f"FAILED {failure}" for failure in failures), f"The results are in {options.out}.", sep="\n")

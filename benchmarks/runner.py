@@ -20,12 +20,13 @@ from .report.units import figure_text
 
 # The name of each suite, and its module.
 SUITES = {
-    "machine": "machine",
     "programs": "programs",
+    "peaks": "programs.peaks",
     "messages": "transport.messages",
     "latency": "transport.latency",
     "queue": "queue",
     "overheads": "transport.overheads",
+    "rows": "rows",
     "data": "frozen",
     "hogwild": "training",
 }

@@ -1,5 +1,5 @@
-"""Turns the JSON of the benchmark's runs into tables and plots: `python -m benchmarks.report`.
+"""Turns the JSON of a run into the tables and the plot of the docs: `python -m benchmarks.report`.
 
-`results.py` reads the runs and computes the ratios. `tables.py` and `plots.py` show them, and `pages.py`
-puts them between the marks in the docs.
+`results.py` reads a run and computes its ratios. `tables.py` and `plot.py` show them, and `pages.py` puts
+them between the marks in the docs.
 """

@@ -28,8 +28,10 @@ def figure_text(figure: str, value: float) -> str:
 
 
 def range_text(figure: str, values: Sequence[float]) -> str:
-    """The median, followed by the lowest and the highest value in brackets."""
+    """The median, followed by the lowest and the highest value in brackets if there are several."""
     median = statistics.median(values)
+    if len(values) == 1:
+        return figure_text(figure, median)
     size, _ = _unit(figure, median)
     low, high = _digits(min(values) / size), _digits(max(values) / size)
     return f"{figure_text(figure, median)} ({low}\N{EN DASH}{high})"

@@ -129,10 +129,19 @@ def _resident_bytes() -> int:
     return os.fstat(_heap_descriptor()).st_blocks * 512
 
 
-def import_time() -> Figures:
+_IMPORT = """
+import time, torch
+from benchmarks.processes import proc_bytes
+before, began = proc_bytes("self/status", "RssAnon"), time.perf_counter()
+import torchshare
+print(time.perf_counter() - began, proc_bytes("self/status", "RssAnon") - before)
+"""
+
+
+def import_cost() -> Figures:
     """This needs a new interpreter. In a fork, the import would also pay for copying inherited pages."""
-    script = "import time, torch; t = time.perf_counter(); import torchshare; print(time.perf_counter() - t)"
-    return {"seconds": float(subprocess.check_output([sys.executable, "-c", script]))}
+    seconds, size = map(float, subprocess.check_output([sys.executable, "-c", _IMPORT]).split())
+    return {"seconds": seconds, "private_bytes": size}
 
 
 def cases(settings: Settings) -> list[Case]:
@@ -181,6 +190,6 @@ def cases(settings: Settings) -> list[Case]:
         Case(
             "import",
             "`import torchshare` after `import torch`",
-            {"torchshare": import_time},
+            {"torchshare": import_cost},
         ),
     ]

@@ -1,6 +1,8 @@
 """The benchmark runs and checks what arrives, and the docs show what its JSON holds. Nothing is timed."""
 
 import json
+import mmap
+import os
 import re
 import signal
 import sys
@@ -10,12 +12,12 @@ import psutil
 import pytest
 import torch
 
-from benchmarks import machine, runner
+from benchmarks import footprint, machine, runner
 from benchmarks.cases import MIB, Case, Ratio, WrongResult
-from benchmarks.processes import start
+from benchmarks.processes import FORK, start
 from benchmarks.report import __main__ as report
-from benchmarks.report import pages, plots, tables
-from benchmarks.report.results import Results, Spread
+from benchmarks.report import pages, plot, tables
+from benchmarks.report.results import Results
 from benchmarks.transport import payloads, traffic
 from tests.support import ROOT, eventually, needs_heap, run_command
 
@@ -31,14 +33,15 @@ def run_benchmark(*arguments):
 def test_a_quick_run_fills_every_part_of_the_docs(tmp_path):
     done = run_benchmark("--quick", "--out", tmp_path / "run.json")
     assert done.returncode == 0, done.stdout + done.stderr
-    results = Results(report.read_runs([tmp_path / "run.json"] * 2))
-    assert list(results.runs[0]["suites"]) == list(runner.SUITES)
-    assert [(row.name, title) for row in results.rows for title in row.ratios if not row.spread(title)] == []
-    assert [name for name, part in pages.PARTS.items() if not any(part(results))] == []
+    results = report.read(tmp_path / "run.json")
+    assert {row.suite for row in results.rows} == set(runner.SUITES)
+    assert [
+        (row.name, title) for row in results.rows for title in row.ratios if not row.quotients(title)
+    ] == []
+    assert [name for name, part in pages.PARTS.items() if not all(part(results))] == []
     assert "no measurement" in report.why_unfit(results)
-    plots.draw(results, tmp_path)
-    for name in re.findall(r"figures/(\w+\.png)", pages.fill(page("docs/performance.md"), results)):
-        assert (tmp_path / name).read_bytes().startswith(b"\x89PNG")
+    plot.draw(results, tmp_path / "plot.png")
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.slow
@@ -46,10 +49,10 @@ def test_a_suite_that_fails_costs_no_other_results(tmp_path):
     path = tmp_path / "run.json"
     earlier = {"machine": machine.description(), "quick": True, "suites": {"programs": {}}}
     path.write_text(json.dumps(earlier))
-    done = run_benchmark("--quick", "--only", "latency/nothing,machine", "--out", path)
+    done = run_benchmark("--quick", "--only", "latency/nothing,queue/idle", "--out", path)
     assert done.returncode == 1
     assert "there is no case 'nothing', only round-trip" in done.stdout
-    assert list(json.loads(path.read_text())["suites"]) == ["programs", "machine"]
+    assert list(json.loads(path.read_text())["suites"]) == ["programs", "queue"]
 
 
 def page(name):
@@ -57,10 +60,10 @@ def page(name):
 
 
 @pytest.mark.parametrize("name", report.PAGES)
-def test_the_docs_show_the_committed_runs(name):
-    results = Results(report.read_runs(report.published_paths()))
+def test_the_docs_show_the_published_run(name):
+    results = report.read(report.PUBLISHED)
     assert page(name) == pages.fill(page(name), results), "run `python -m benchmarks.report`"
-    assert not results.runs or report.why_unfit(results) == ""
+    assert report.why_unfit(results) == ""
 
 
 def test_the_performance_page_has_a_place_for_every_part():
@@ -131,22 +134,44 @@ def run_of(errors=None, **seconds):
     ratio = Ratio("gain", ["one", "other"], "ours", at_least=6)._asdict()
     peers = {peer: {"seconds": rounds} for peer, rounds in seconds.items()}
     case = {"title": "A case", "ratios": [ratio], "peers": peers, "errors": errors or {}}
-    return {"machine": "a machine", "quick": False, "suites": {"suite": {"case": case}}}
+    return Results({"machine": "a machine", "quick": False, "suites": {"suite": {"case": case}}})
 
 
-def test_a_ratio_takes_the_faster_rival_of_each_round_in_all_runs():
-    results = Results([run_of(ours=[1, 2], one=[8, 8], other=[9, 6]), run_of(ours=[1], one=[5], other=[70])])
-    assert results.rows[0].spread("gain").runs == [[8, 3], [5]]
-    assert "| 5.00x (3.00\N{EN DASH}8.00) | 6 or more: **missed** |" in tables.by_ratio(results.rows)
+def test_a_ratio_takes_the_faster_rival_of_each_round():
+    results = run_of(ours=[1, 2, 1], one=[8, 8, 5], other=[9, 6, 70])
+    assert results.rows[0].quotients("gain") == [8, 3, 5]
+    assert "| 5.00x (3.00\N{EN DASH}8.00) | 6 or more: MISSED |" in tables.summary(results)
     assert report.why_unfit(results) == ""
 
 
 def test_a_run_in_which_a_rival_failed_gives_no_ratio_and_is_not_published():
-    results = Results([run_of({"other": "it broke"}, ours=[1], one=[8])] * 2)
-    assert results.rows[0].spread("gain") is None
+    results = run_of({"other": "it broke"}, ours=[1], one=[8])
+    assert results.rows[0].quotients("gain") == []
     assert "suite/case, other: it broke" in report.why_unfit(results)
 
 
-@pytest.mark.parametrize(("other", "agree"), [([1, 9, 9], True), ([2.5, 2.6, 9], True), ([2.5, 4, 9], False)])
-def test_runs_agree_if_one_median_is_within_the_other_range(other, agree):
-    assert Spread([[1, 2, 3], other]).runs_agree() == agree
+def growth_with_a_family():
+    """A child has 32 MiB that its own child inherits, and a file of 64 MiB that neither has mapped."""
+    ready, around = FORK.Event(), footprint.forked_from()
+
+    def family():
+        private = mmap.mmap(-1, 32 * MIB, mmap.MAP_PRIVATE)
+        private.write(bytes(32 * MIB))
+        os.posix_fallocate(os.memfd_create("unmapped"), 0, 64 * MIB)
+        if os.fork() == 0:
+            ready.set()
+        signal.pause()
+
+    before = footprint.memory_of(around)
+    child = start(family)
+    ready.wait()
+    with footprint.stopped(child.pid) as pids:
+        return {"processes": len(pids), "bytes": footprint.memory_of(around + pids) - before}
+
+
+@pytest.mark.slow
+def test_each_page_of_a_program_counts_once():
+    """It needs a new interpreter, since other tests' processes share pages with this one."""
+    script = f"import {__name__} as test; print(*test.runner.run_trial(test.growth_with_a_family).values())"
+    processes, grown = map(int, run_command([sys.executable, "-c", script], cwd=ROOT).stdout.split())
+    assert processes == 2 and 96 * MIB <= grown < 112 * MIB

@@ -1,12 +1,12 @@
 """How a DataLoader makes a batch: sparse samples are stacked, and a table's rows are gathered at once.
 
-The gather is imported by the first loader that can use it.
+The code that does so is imported by the first loader that needs it.
 """
 
 import functools
-import importlib
 import sys
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from torch.utils.data import Subset, TensorDataset, default_collate, get_worker_
 
 from .._compat.layouts import SPARSE
 from .._heap import family
-from .._sparse import collate
+from .._system import imports
 from .installation import Action, Feature, Patch, Undo
 
 Method = Callable[..., Any]
@@ -43,8 +43,17 @@ def _map() -> dict[Any, Method]:
 
 
 @functools.cache
-def _datasets() -> Any:
-    return importlib.import_module(".._sparse.gather_datasets", __package__)
+def _collate() -> ModuleType:
+    with imports.lock:
+        from .._sparse import collate
+    return collate
+
+
+@functools.cache
+def _datasets() -> ModuleType:
+    with imports.lock:
+        from .._sparse import gather_datasets
+    return gather_datasets
 
 
 def collate_tensors(stock: Method) -> Method:
@@ -52,10 +61,10 @@ def collate_tensors(stock: Method) -> Method:
 
     def collate_tensor_fn(batch: Sequence[Tensor], *args: Any, **kwargs: Any) -> Any:
         if any(getattr(sample, "layout", None) in SPARSE for sample in batch):
-            return collate.stack_sparse(batch)
+            return _collate().stack_sparse(batch)
         # Torch would have the memory of the batch cleared first.
-        if is_torchs and get_worker_info() and collate.is_ordinary(batch[0]) and family.home():
-            return collate.stack_dense(batch)
+        if is_torchs and get_worker_info() and family.home() and _collate().is_ordinary(batch[0]):
+            return _collate().stack_dense(batch)
         try:
             return stock(batch, *args, **kwargs)
         except RuntimeError as error:
@@ -81,7 +90,7 @@ def collate_scipy_fn(batch: Sequence[Any], *, collate_fn_map: dict[Any, Method])
     for kind, function in collate_fn_map.items():
         if function is not collate_scipy_fn and isinstance(batch[0], kind):
             return function(batch, collate_fn_map=collate_fn_map)
-    return collate.stack_scipy(batch)
+    return _collate().stack_scipy(batch)
 
 
 def _enter_scipy() -> Undo:

@@ -31,10 +31,8 @@ _empty = Tensor.new_empty
 
 
 def _empty_in_heap(like: Tensor, shape: tuple[int, ...]) -> Tensor:
-    storage = storages.allocate(math.prod(shape) * like.element_size())
-    if storage is None:
-        return like.new_empty(shape)
-    return like.new_empty(0).set_(storage, 0, shape)  # type: ignore[call-overload]
+    tensor = storages.empty(shape, like.dtype)
+    return like.new_empty(shape) if tensor is None else tensor
 
 
 def is_ordinary(tensor: Tensor) -> bool:

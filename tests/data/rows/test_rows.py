@@ -194,6 +194,8 @@ def test_only_a_worker_gathers_into_the_heap(layout):
 def test_sending_makes_one_copy_that_ends_with_its_holders(peer):
     before = settled().used_bytes
     data = Rows(scipy.sparse.eye(1 << 18, dtype="f4", format="csr"), numpy.arange(1 << 18))
+    torchshare.check(data)
+    assert settled().used_bytes == before
     copies = [peer.echo(data), copy.deepcopy(data), peer.echo(data)]
     assert 5 << 20 <= settled().used_bytes - before < 6 << 20
     for each in data, *copies:

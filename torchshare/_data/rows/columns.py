@@ -7,7 +7,6 @@ another process, they are frozen, and the column goes on with the frozen arrays 
 
 import functools
 from collections.abc import Callable, Sequence
-from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import numpy
@@ -15,6 +14,8 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
+from ..._pickling.kinds import registered
+from ..._pickling.message import SKIPPED, current
 from ..._sparse import gather
 from ..._sparse.gather import Matrix, Picks
 from ..freezing import freeze
@@ -97,16 +98,16 @@ def empty(shape: Sequence[int], dtype: torch.dtype) -> tuple[ndarray, Tensor]:
     return array, torch.from_numpy(array).view(dtype)
 
 
-def _reduce_dense(column: Dense) -> Any:
-    vars(column).update(vars(Dense(freeze(column.array), column.dtype)))
+def _reduce(column: Dense | Sparse) -> Any:
+    return current().effect(_freeze_and_reduce, column, instead=SKIPPED)
+
+
+def _freeze_and_reduce(column: Dense | Sparse) -> Any:
+    kind, (arrays, *rest) = column.__reduce__()
+    frozen = kind(freeze(arrays) if kind is Dense else [*map(freeze, arrays)], *rest)
+    # A gather on another thread has its own reference to the old arrays, which keeps them until it ends.
+    vars(column).update(vars(frozen))
     return column.__reduce__()
 
 
-def _reduce_sparse(column: Sparse) -> Any:
-    parts, *rest = column.__reduce__()[1]
-    vars(column).update(vars(Sparse([*map(freeze, parts)], *rest)))
-    return column.__reduce__()
-
-
-ForkingPickler.register(Dense, _reduce_dense)
-ForkingPickler.register(Sparse, _reduce_sparse)
+registered[Dense] = registered[Sparse] = _reduce

@@ -2,13 +2,13 @@
 
 import mmap
 import os
-from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple
 
 import numpy
 import torch
 from torch import Tensor
 
+from ..._pickling.kinds import registered
 from ..._sparse import gather
 from ..._sparse.collate import batch_maker
 from ...errors import TorchShareError
@@ -87,4 +87,4 @@ def _check(place: Place) -> None:
         )
 
 
-ForkingPickler.register(Mapped, reduce_mapped)
+registered[Mapped] = reduce_mapped
