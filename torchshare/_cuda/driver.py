@@ -9,6 +9,7 @@ import torch
 
 from .._compat import probes
 from .._compat.cuda import is_in_bad_fork
+from .._system import forks
 from .._system.extension import missing
 from .._system.extension import native as compiled
 from ..errors import TorchShareError
@@ -49,13 +50,18 @@ def native() -> Native:
     return extension
 
 
-def forked() -> bool:
-    """Whether this process was forked after torch or torchshare had initialised CUDA."""
-    return is_in_bad_fork() or (extension is not None and extension.forked())
+def _note_fork() -> None:
+    global _forked
+    _forked = is_in_bad_fork() or (extension is not None and extension.forked())
+
+
+_forked = False  # Whether this process was forked after torch or torchshare had initialised CUDA.
+_note_fork()
+forks.in_child(_note_fork)
 
 
 def refuse_if_forked(action: str) -> None:
-    if forked():
+    if _forked:
         raise TorchShareError(
             f"Cannot {action}: this process was forked after CUDA was initialised, and CUDA does not survive "
             "a fork. Start it from torchshare.get_context(), or with the 'forkserver' or 'spawn' method."
@@ -64,7 +70,7 @@ def refuse_if_forked(action: str) -> None:
 
 def started() -> bool:
     """Whether anything has initialised CUDA in this process, or in one that it was forked from."""
-    if forked() or torch.cuda.is_initialized():
+    if _forked or torch.cuda.is_initialized():
         return True
     # torch.cuda.is_available() and other libraries start the driver without torch taking note.
     try:

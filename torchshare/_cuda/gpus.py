@@ -12,6 +12,7 @@ from . import driver
 Name = tuple[str, int]  # The UUID, and the ordinal in the process that gave the name.
 
 
+@functools.cache
 def name_of(ordinal: int) -> Name:
     return _visible()[ordinal], ordinal
 

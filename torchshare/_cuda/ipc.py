@@ -12,6 +12,7 @@ This module counts down that of an export which is never opened.
 import functools
 import weakref
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -19,9 +20,8 @@ from torch.multiprocessing import reductions
 
 from .._compat import cuda as torch_cuda
 from .._compat.cuda import Export
-from .._compat.layouts import buffers
 from .._pickling import Reduced
-from .._pickling.message import SKIPPED, Message, current
+from .._pickling.message import SKIPPED, Message
 from .._system import interrupts
 from ..errors import TorchShareError
 from . import allocations, driver, gpus, identity
@@ -33,11 +33,10 @@ _FINALIZER = "_torchshare_finalizer"
 _RECEIVED = "Attempted to send CUDA tensor received from another process"  # Torch's own words.
 
 
-def reduce_tensor(tensor: Tensor) -> Reduced:
-    """Return exactly what torch reduces `tensor` to."""
-    for buffer in buffers(tensor):
-        _refuse_unsendable(buffer.untyped_storage())
-    message = current()
+def reduce_tensor(tensor: Tensor, storages: list[UntypedStorage], message: Message) -> Reduced:
+    """Return exactly what torch reduces `tensor` to. `storages` are those of its buffers."""
+    for storage in storages:
+        _refuse_unsendable(storage)
     return message.effect(_send_tensor, tensor, message, instead=SKIPPED)
 
 
@@ -48,21 +47,22 @@ def _send_tensor(tensor: Tensor, message: Message) -> Reduced:
     return reduced
 
 
-def reduce_storage(storage: UntypedStorage, message: Message) -> Reduced:
+def send(storage: UntypedStorage, message: Message) -> tuple[Any, ...]:
+    """Return the arguments of `receive`."""
     _refuse_unsendable(storage)
-    return message.effect(_send_storage, storage, message, instead=SKIPPED)
+    return message.effect(_send, storage, message, instead=())
 
 
-def _send_storage(storage: UntypedStorage, message: Message) -> Reduced:
+def _send(storage: UntypedStorage, message: Message) -> tuple[Any, ...]:
     place = allocations.process_name(), storage.data_ptr(), storage.nbytes()
     with identity.lock:
         rebuild, exported = _export(storage)
         message.on_failure(functools.partial(torch_cuda.count_down, exported))
         identity.remember(place, storage)
-    return make_storage, (place, gpus.name_of(storage.device.index), rebuild, exported)
+    return place, gpus.name_of(storage.device.index), rebuild, exported
 
 
-def make_storage(place: Place, gpu: gpus.Name, rebuild: _Rebuild, exported: Export) -> UntypedStorage:
+def receive(place: Place, gpu: gpus.Name, rebuild: _Rebuild, exported: Export) -> UntypedStorage:
     try:
         device = gpus.device_of(gpu)
         if place[0] == allocations.process_name():
@@ -123,7 +123,8 @@ def _take_back(place: Place, device: torch.device, exported: Export) -> UntypedS
 
     CUDA does not open a handle in the process that made it, so the storage is found by its address.
     """
-    storage = identity.find(place)
+    with identity.lock:
+        storage = identity.find(place)
     if storage is not None:
         torch_cuda.count_down(exported)
         return storage

@@ -28,25 +28,24 @@ def reduce_plain(tensor: Tensor) -> Reduced | None:
     storage = tensor.untyped_storage()
     if storage.nbytes() == 0:
         return None
-    route = current().route
-    if route.bare and route.shares and not allocations.contains(storage.data_ptr()):
-        return ipc.reduce_tensor(tensor)
+    message = current()
+    route = message.route
+    source: object = storage
+    if route.shares and not allocations.contains(storage.data_ptr()):
+        if route.bare:
+            return ipc.reduce_tensor(tensor, [storage], message)
+        if not route.outlive_sender and UntypedStorage not in message.rules.reducers:
+            source = ipc.send(storage, message)  # This spares the pickler a second reducer.
     view = tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
-    return make_plain, (
-        storage,
-        DTYPE_NAMES[tensor.dtype],
-        view,
-        type(tensor) is Parameter,
-        tensor.requires_grad,
-    )
+    is_parameter = type(tensor) is Parameter
+    return make_plain, (source, DTYPE_NAMES[tensor.dtype], view, is_parameter, tensor.requires_grad)
 
 
-def make_plain(
-    storage: UntypedStorage, dtype: str, view: Any, is_parameter: bool, requires_grad: bool
-) -> Tensor:
+def make_plain(source: Any, dtype: str, view: Any, is_parameter: bool, requires_grad: bool) -> Tensor:
     if requires_grad and torch.is_inference_mode_enabled():
         with torch.inference_mode(False):  # A tensor that is made in inference mode can never be trained.
-            return make_plain(storage, dtype, view, is_parameter, requires_grad)
+            return make_plain(source, dtype, view, is_parameter, requires_grad)
+    storage = ipc.receive(*source) if type(source) is tuple else source
     tensor = torch.empty(0, dtype=_DTYPES[dtype], device=storage.device).set_(storage, *view)
     if is_parameter:
         return Tensor._make_subclass(Parameter, tensor, requires_grad)
@@ -84,7 +83,8 @@ def reduce_as_torch_does(tensor: Tensor, extras: list[str], message: Message) ->
         return None  # Torch would copy a nested tensor, and lose a quantized tensor's scale.
     if tensor.layout is not torch.strided and (tensor.requires_grad or type(tensor) is not Tensor):
         return None  # Torch would send a sparse tensor without its class and its `requires_grad`.
-    if any(allocations.contains(buffer.untyped_storage().data_ptr()) for buffer in buffers(tensor)):
+    parts = [buffer.untyped_storage() for buffer in buffers(tensor)]
+    if any(allocations.contains(storage.data_ptr()) for storage in parts):
         return None
     if extras:
         what = f"What torch drops from a CUDA {type(tensor).__name__}, here {' and '.join(extras)},"
@@ -93,17 +93,16 @@ def reduce_as_torch_does(tensor: Tensor, extras: list[str], message: Message) ->
         )
     if tensor._backward_hooks:  # Torch would warn of these again, so it gets an alias that has none.
         tensor = Tensor._make_subclass(type(tensor), tensor, tensor.requires_grad)
-    return ipc.reduce_tensor(tensor)
+    return ipc.reduce_tensor(tensor, parts, message)
 
 
 def reduce_storage(storage: UntypedStorage, message: Message) -> Reduced:
-    if allocations.contains(storage.data_ptr()):
-        driver.refuse_if_forked("send a CUDA tensor")
-        return storages.storage_at, storages.locate(storage)
-    if storage.nbytes() and not message.route.outlive_sender:
-        return ipc.reduce_storage(storage, message)
-    # A copy goes by way of the CPU, whose memory outlives its sender whatever the GPU and its allocator.
     driver.refuse_if_forked("send a CUDA tensor")
+    if located := storages.locate(storage):
+        return storages.storage_at, located
+    if storage.nbytes() and not message.route.outlive_sender:
+        return ipc.receive, ipc.send(storage, message)
+    # A copy goes by way of the CPU, whose memory outlives its sender whatever the GPU and its allocator.
     return make_copy, (storage.cpu(), gpus.name_of(storage.device.index))
 
 

@@ -7,6 +7,7 @@ storage that still arrives here is passed to the functions that `torch.multiproc
 that moment, since the library may have replaced those.
 """
 
+import functools
 import operator
 from typing import Any
 
@@ -17,10 +18,19 @@ from .._compat.torch_names import reductions
 from .._config import options
 from .._pickling import Reduced
 from .._pickling.message import SKIPPED, Message
+from .._system import imports
 from ..errors import TorchShareError
-from . import cuda, hooks
+from . import hooks
 
 _KNOWN = ("cpu", "meta", "cuda")
+
+
+@functools.cache
+def cuda_reducers() -> Any:
+    """The module cuda.py. Most programs send no CUDA tensor, so `import torchshare` does not load it."""
+    with imports.lock:
+        from . import cuda
+    return cuda
 
 
 def is_known(tensor: Tensor) -> bool:
@@ -35,7 +45,7 @@ def reduce_plain(tensor: Tensor, message: Message) -> Any:
     if message.remote or tensor.is_conj() or tensor.is_neg() or not tensor.is_leaf:
         return None
     if tensor.is_cuda:
-        return cuda.reduce_as_torch_does(tensor, _extras(tensor), message)
+        return cuda_reducers().reduce_as_torch_does(tensor, _extras(tensor), message)
     if is_known(tensor) or _extras(tensor):
         return None
     if _is_stock(reductions.reduce_tensor):
@@ -60,7 +70,7 @@ def reduce_storage(storage: UntypedStorage, message: Message) -> Reduced:
     if message.remote:
         raise _refusal(storage.device, message)
     if storage.device.type == "cuda":
-        return cuda.reduce_storage(storage, message)
+        return cuda_reducers().reduce_storage(storage, message)
     if _is_stock(reductions.reduce_storage):
         raise _refusal(storage.device, message)
     return message.effect(reductions.reduce_storage, storage, instead=SKIPPED)

@@ -16,7 +16,7 @@ from .._pickling.kinds import registered
 from .._pickling.message import Message, current
 from .._sparse import steps as sparse_step
 from ..errors import TorchShareError
-from . import attributes, cuda, devices, hooks, nested, parameter_class, quantized, sparse, wrapper
+from . import attributes, devices, hooks, nested, parameter_class, quantized, sparse, wrapper
 from . import storage as _storage
 from .dense import describe, make_dense
 
@@ -39,7 +39,7 @@ def reduce_tensor(tensor: Tensor) -> Reduced:
     if _storage.goes_elsewhere():
         return torch_names.reduce_tensor(tensor)
     if type(tensor) in _REGISTERED_CLASSES:
-        if tensor.is_cuda and (reduced := cuda.reduce_plain(tensor)):
+        if tensor.is_cuda and (reduced := devices.cuda_reducers().reduce_plain(tensor)):
             return reduced
         message = current()
         requires_grad = _arrives_with_grad(tensor, message)
