@@ -123,6 +123,9 @@ def share_if_plain(heap: Heap, tensor: Tensor, /) -> bool:
 def meet_torch() -> None:
     """Read the names of _compat/tensors.py."""
 
+def meet_storages(ordinary: UntypedStorage, fixed: UntypedStorage, /) -> bool:
+    """Whether storages from torch's default allocator can move the quick way (csrc/python/torch.h)."""
+
 def block_of(storage: UntypedStorage, /) -> Hold | None: ...
 def storage_of(block: Hold, /) -> UntypedStorage: ...
 def empty_tensor(heap: Heap, kind: dtype, shape: tuple[int, ...], /) -> Tensor | None:

@@ -25,6 +25,12 @@ if TYPE_CHECKING:
     from .._native import Heap, Hold, PrivateView
 
 _SHARED_EMPTY = "_torchshare_shared_empty"
+_SAMPLE_LENGTH = 1237  # No other field of a storage is likely to hold this number.
+
+MOVES_QUICKLY = native is not None and native.meet_storages(
+    UntypedStorage(_SAMPLE_LENGTH, device="cpu"),
+    torch.frombuffer(bytearray(_SAMPLE_LENGTH), dtype=torch.uint8).untyped_storage(),
+)
 
 
 def block_of(storage: UntypedStorage) -> Hold | None:

@@ -12,7 +12,7 @@ namespace {
 
 struct KeptObject {
   PyObject_HEAD
-  PyObject* memory;   // a storage that owns it
+  PyObject* memory;   // an object that owns it
   PyObject* earlier;  // what the same storage had kept before, or null
   unsigned long long length;
   Py_ssize_t moved_for;  // the id of the tensor that was being sent or shared
@@ -99,7 +99,7 @@ PyMethodDef kept_functions[] = {
 
 Owned make_kept(PyObject* other, PyObject* storage, uint64_t length, PyObject* tensor) {
   const Owned attributes(PyObject_GenericGetDict(storage, nullptr));
-  const bool resizable = is_true(call(torch().resizable, storage));
+  const bool resizable = ordinary_length(storage) || is_true(call(torch().resizable, storage));
   Owned result(PyType_GenericAlloc(kept_type, 0));
   auto* self = reinterpret_cast<KeptObject*>(result.get());
   self->memory = Py_NewRef(other);

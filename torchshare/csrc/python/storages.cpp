@@ -77,19 +77,29 @@ void copy(heap::Heap& heap, const heap::Allocation& allocation, PyObject* storag
   done();
 }
 
+// An owner for the memory of an ordinary storage. It frees that only once arm() has been called.
+Owned owner_of(char* address) { return Owned(PyCapsule_New(address, nullptr, nullptr)); }
+
+void arm(PyObject* owner) {
+  PyCapsule_SetDestructor(owner, [](PyObject* self) { free_ordinary(PyCapsule_GetPointer(self, nullptr)); });
+}
+
 // Returns the block, or nothing if the storage has changed meanwhile.
 Owned try_to_move(HeapObject* heap, PyObject* storage, PyObject* attributes, PyObject* tensor, PyObject* old_block) {
+  const uint64_t ordinary = ordinary_length(storage);
   // Asking torch gives a storage that is copied on write its own memory.
-  char* address = reinterpret_cast<char*>(integer(call(torch().data_ptr, storage)));
-  const uint64_t length = integer(call(torch().nbytes, storage));
+  char* address = ordinary ? address_now(storage) : reinterpret_cast<char*>(integer(call(torch().data_ptr, storage)));
+  const uint64_t length = ordinary ? ordinary : integer(call(torch().nbytes, storage));
   if (length == 0 || !address) return Owned::borrow(Py_None);
   if (block_in(attributes, storage) != old_block) return {};
   const heap::Allocation allocation = heap->heap->allocate(length);
   Owned block(wrap(heap, allocation.hold));
-  const Owned other = new_storage(as_hold(block));
+  const Owned other = ordinary ? owner_of(address) : new_storage(as_hold(block));  // It gets the old memory.
   Owned reference(PyWeakref_NewRef(storage, nullptr));
   const auto is_alone = [&] { return tensor != Py_None && is_only_user(tensor, storage); };
-  const auto has_changed = [&] { return is_moving(storage) || address_now(storage) != address; };
+  const auto has_changed = [&] {
+    return is_moving(storage) || address_now(storage) != address || ordinary_length(storage) != ordinary;
+  };
   bool alone = is_alone();
   if (has_changed()) return {};
 
@@ -101,7 +111,12 @@ Owned try_to_move(HeapObject* heap, PyObject* storage, PyObject* attributes, PyO
   PyObject* earlier = PyDict_GetItem(attributes, NAME("_torchshare_kept"));
   const Owned dropped = earlier ? Owned::borrow(earlier) : Owned();
   if (kept) check(PyDict_SetItem(attributes, NAME("_torchshare_kept"), kept));
-  call(torch().swap, storage, other);
+  if (ordinary) {
+    point_to(storage, as_hold(block));
+    arm(other);
+  } else {
+    call(torch().swap, storage, other);
+  }
   if (old_block) Py_CLEAR(as_hold(old_block)->wrapper);
   tie(as_hold(block), attributes, std::move(reference));
   if (alone && earlier) check(PyDict_DelItem(attributes, NAME("_torchshare_kept")));
@@ -122,7 +137,8 @@ Owned move_in(HeapObject* heap, PyObject* storage, PyObject* tensor, bool even_i
     PyObject* found = block_in(attributes, storage);
     Owned old_block = found ? Owned::borrow(found) : Owned();
     if (found && !should_leave(as_hold(found), heap, storage, tensor)) return old_block;
-    if (!found && !even_if_shared && is_true(call(torch().is_shared, storage))) return Owned::borrow(Py_None);
+    const bool may_be_torchs = !found && !even_if_shared && !ordinary_length(storage);
+    if (may_be_torchs && is_true(call(torch().is_shared, storage))) return Owned::borrow(Py_None);
     if (Owned block = try_to_move(heap, storage, attributes, tensor, old_block)) return block;
   }
 }
@@ -238,7 +254,15 @@ PyObject* meet_torch(PyObject*, PyObject*) {
   return entry([] { return torch(), Py_NewRef(Py_None); });
 }
 
+PyObject* meet_storages(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
+  return entry([&] {
+    expect_arguments(count, 2);
+    return PyBool_FromLong(learn_ordinary(arguments[0], arguments[1]));
+  });
+}
+
 PyMethodDef storage_functions[] = {
+    method("meet_storages", meet_storages, METH_FASTCALL),
     method("meet_torch", meet_torch, METH_NOARGS),
     method("move", move_function, METH_FASTCALL),
     method("block_of", block_of, METH_O),

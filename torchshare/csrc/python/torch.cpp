@@ -52,14 +52,35 @@ struct Export {
 
 constexpr int32_t kDlpackCpu = 1;
 
-// Torch calls this on any thread, with or without the GIL.
+// Torch calls these two on any thread, with or without the GIL.
+void drop_block(void* block) {
+  if (!Py_IsInitialized()) return;
+  const PyGILState_STATE state = PyGILState_Ensure();
+  Py_DECREF(static_cast<PyObject*>(block));
+  PyGILState_Release(state);
+}
+
 void end_export(Export* self) {
-  if (Py_IsInitialized()) {
-    const PyGILState_STATE state = PyGILState_Ensure();
-    Py_DECREF(self->block);
-    PyGILState_Release(state);
-  }
+  drop_block(self->block);
   delete self;
+}
+
+// The first fields of a c10::StorageImpl after its reference counts.
+struct StorageStart {
+  void* data;
+  void (*deleter)(void*);
+  void* context;  // the deleter's argument
+  int8_t device_type, device_index;
+  int64_t length;
+  std::array<uint8_t, 4> flags;  // whether its length is symbolic, it is resizable, was received, or checks each access
+};
+
+constexpr std::array<uint8_t, 4> kResizable{0, 1, 0, 0}, kFixed{0, 0, 0, 0};
+void (*ordinary_deleter)(void*) = nullptr;  // null unless the layout above was confirmed
+
+StorageStart& start_of(PyObject* storage) {
+  auto* start = static_cast<const char*>(behind(storage, kStorage)) + torch().offsets[kData];
+  return *reinterpret_cast<StorageStart*>(const_cast<char*>(start));
 }
 
 }  // namespace
@@ -127,6 +148,34 @@ char* address_now(PyObject* storage) {
   if (t.offsets.empty()) return reinterpret_cast<char*>(integer(call(t.data_ptr, storage)));
   return field<char*>(behind(storage, kStorage), t.offsets[kData]);
 }
+
+bool learn_ordinary(PyObject* ordinary, PyObject* fixed) {
+  const auto is_as_expected = [](PyObject* storage, const std::array<uint8_t, 4>& flags) {
+    const StorageStart& start = start_of(storage);
+    return start.device_type == 0 && start.length == integer(call(torch().nbytes, storage)) && start.flags == flags;
+  };
+  const bool known = !torch().offsets.empty() && is_as_expected(ordinary, kResizable) && is_as_expected(fixed, kFixed) &&
+                     start_of(ordinary).context == start_of(ordinary).data;
+  ordinary_deleter = known ? start_of(ordinary).deleter : nullptr;
+  return known;
+}
+
+uint64_t ordinary_length(PyObject* storage) {
+  if (!ordinary_deleter) return 0;
+  const StorageStart& start = start_of(storage);
+  const bool owns = start.deleter == ordinary_deleter && start.data && start.context == start.data;
+  return owns && start.device_type == 0 && start.flags == kResizable ? start.length : 0;
+}
+
+void point_to(PyObject* storage, HoldObject* block) noexcept {
+  StorageStart& start = start_of(storage);
+  start.data = block->hold.address;
+  start.deleter = drop_block;
+  start.context = Py_NewRef(object(block));
+  start.flags = kFixed;
+}
+
+void free_ordinary(void* address) noexcept { ordinary_deleter(address); }
 
 Owned tensor_over(HoldObject* block, const Form& form) {
   auto* self = new Export{block->hold.address, kDlpackCpu, 0, int32_t(form.dimensions), uint8_t(form.code),

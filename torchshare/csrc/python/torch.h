@@ -28,6 +28,16 @@ bool read_form(PyObject* tensor, Form& form);
 // Where the storage's memory is. Unlike data_ptr(), it may answer without giving a copy-on-write storage its own copy.
 char* address_now(PyObject* storage);
 
+// Nearly every storage that moves is ordinary: torch's default allocator has given it its memory. Such a one is pointed
+// to its block directly, which takes a third of the time of making a second storage and exchanging the two.
+// This learns what an ordinary storage looks like from one that is, and from one that cannot be resized.
+bool learn_ordinary(PyObject* ordinary, PyObject* fixed);
+// The length of an ordinary storage, and 0 for any other.
+uint64_t ordinary_length(PyObject* storage);
+// Gives an ordinary storage the block's memory. The caller must pass its old address to free_ordinary().
+void point_to(PyObject* storage, HoldObject* block) noexcept;
+void free_ordinary(void* address) noexcept;
+
 // A tensor at the start of the block, with a new storage that holds the block until torch frees it.
 Owned tensor_over(HoldObject* block, const Form& form);
 
