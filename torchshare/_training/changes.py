@@ -25,7 +25,7 @@ from . import optimizers
 from .foreign_optimizers import SharedState, State, copy_into, fingerprint, fits
 from .reach import Reach, path_to
 from .schedule import Settings
-from .sharing import checksum, contents_of, parts_of
+from .sharing import contents_of, parts_of
 
 Slot = tuple[int, str]  # a position in Watched.modules, and the name of a buffer there
 
@@ -161,7 +161,7 @@ class WorkerSide:
     ) -> None:
         """`followed` are the schedulers that hogwild() steps. `claims` is None if there is no other worker.
 
-        `unsent` are tensors that this worker has made for itself, in place of ones that could not be sent.
+        `unsent` are tensors that this worker has made for itself, in place of ones that were not sent.
         """
         self._roots, self._watched, self._rank, self._claims = roots, watched, rank, claims
         self._claimed: set[Any] = set()
@@ -184,7 +184,7 @@ class WorkerSide:
             for name, each in module._parameters.items()
         ]
         self._versions = [(each, each._version) for each in watched.borrowed if not each.is_inference()]
-        self._unsent = [(each, checksum(each)) for each in unsent]
+        self._unsent = [(each, each._version) for each in unsent if not each.is_inference()]
         self._state = {index: self._fingerprint_state(index) for index, _ in _present(watched.optimizers)}
         self._epochs = {
             index: getattr(each, "last_epoch", None)
@@ -265,10 +265,10 @@ class WorkerSide:
     def _check_other_tensors(self) -> None:
         """Raise if a tensor outside the model has been replaced, unless it was only moved or converted."""
         for tensor, before in self._unsent:
-            if checksum(tensor) != before:
+            if tensor._version != before:
                 raise TorchShareError(
                     f"This worker has written to its own copy of {path_to(tensor, self._roots)}, since what "
-                    "holds that tensor cannot be pickled, and the worker was not forked. Pass the tensor in "
+                    "holds that tensor does not pickle it, and the worker was not forked. Pass the tensor in "
                     "args."
                 )
         now = [(each, each) for each in self._tensors]

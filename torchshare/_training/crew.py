@@ -20,7 +20,7 @@ from .._system.shared_memory import SharedBytes, SharedLog, SharedValue
 from ..errors import TorchShareError, TorchShareWarning, WorkerError
 from . import job as protocol
 from . import worker as child
-from .context import fork_server_pid
+from .context import context_for, fork_server_pid
 from .job import Job, JobOnRequest, JobPickler
 from .reach import Reach
 from .reports import Totals
@@ -33,7 +33,9 @@ _MOMENT_S = 0.001
 _SERVER_GONE = 255  # the exit code that multiprocessing gives the children of a fork server that has died
 # What a job's manager or a terminal sends to every process.
 _SIGNALS_FOR_ALL = [
-    getattr(signal, f"SIG{n}") for n in ("TERM", "HUP", "USR1", "USR2") if hasattr(signal, f"SIG{n}")
+    getattr(signal, f"SIG{n}")
+    for n in ("TERM", "HUP", "USR1", "USR2", "QUIT", "XCPU")
+    if hasattr(signal, f"SIG{n}")
 ]
 # How long a pause waits by default for a worker's first report, and for a later one.
 _FIRST_REPORT_S = 15
@@ -114,6 +116,8 @@ class Crew:
         self._killed: list[_Child] = []  # by the watchdog
         self._began = time.monotonic()
         self._children: list[_Child] = []
+        self._handled = [each for each in _SIGNALS_FOR_ALL if signal.getsignal(each) != signal.SIG_DFL]
+        self._restarted: set[int] = set()
         self._failure: WorkerError | None = None
         self._check_stop_at = math.inf
 
@@ -265,13 +269,12 @@ class Crew:
         far_line, line = multiprocessing.Pipe(duplex=False)
         lifeline.keep_from_forks(connection, line)
         worker = _Child(rank, connection, line, SharedLog() if self._has_logs else None)
-        self._children.append(worker)
+        self._children[rank : rank + 1] = [worker]
         if self._context.get_start_method() != "fork":
             worker.job_on_request = JobOnRequest(self._pickler, connection)
         job = worker.job_on_request or self._job
-        handled = [number for number in _SIGNALS_FOR_ALL if signal.getsignal(number) != signal.SIG_DFL]
         links = protocol.Links(
-            far_end, far_line, self._shared_flags, worker.log, self._claims, self._schedules, handled
+            far_end, far_line, self._shared_flags, worker.log, self._claims, self._schedules, self._handled
         )
         # A worker is no daemon, because a daemon may not have children, such as a DataLoader's workers.
         worker.process = self._context.Process(
@@ -283,7 +286,23 @@ class Crew:
             except (ConnectionError, EOFError) as error:
                 interrupts.reraise(error)
                 self._check_time()
-                raise WorkerError(f"worker {rank} ended{_START_FAILURE}.") from error
+                if not self._start_again(worker, _SERVER_GONE):
+                    raise WorkerError(f"worker {rank} ended{_START_FAILURE}.") from error
+
+    def _start_again(self, worker: _Child, code: int) -> bool:
+        """A signal for all processes ends a worker that is still starting, even if the script handles it.
+
+        Such a worker has done nothing yet, so another can take its place. Returns whether one has.
+        """
+        was_signalled = -code in self._handled or (code == _SERVER_GONE and bool(self._handled))
+        if worker.started or not was_signalled or worker.rank in self._restarted:
+            return False
+        self._restarted.add(worker.rank)
+        worker.lifeline.close()
+        worker.connection.close()
+        self._context = context_for(self._context.get_start_method())  # the fork server may have ended too
+        self._start_worker(worker.rank)
+        return True
 
     def _listen(self, seconds: float) -> None:
         # A failure that was first raised in run.paused() ends the run even if the monitor has caught it.
@@ -296,9 +315,9 @@ class Crew:
             if self._killed:
                 self._check_time()
             for each in ended:
-                if each.finished is None:
+                if each.finished is None and not self._start_again(each, each.process.exitcode):
                     raise WorkerError(_describe_death(each))
-            self.done = len(ended) == len(self._children)
+            self.done = sum(each.finished is not None for each in ended) == len(self._children)
             if not self.done:
                 self._check_time()
         except WorkerError as error:

@@ -75,8 +75,6 @@ class Hosts:
                 self._pass_time(seconds)
             if self._round(replicas, monitor.crew):
                 break
-        for replica in replicas:
-            replica.adopt_base()
 
     def _agree(self, tensors: dict[str, torch.Tensor]) -> list["Replica"]:
         """Check that the hosts have the same kind of model, and give each the first host's weights."""
@@ -115,9 +113,11 @@ class Hosts:
                 f"hogwild() failed on host {statuses.index(_Status.FAILED)}: see the error there."
             )
         by_host = zip(statuses, *counts, strict=True)
-        training = sum(status == _Status.RUNNING or any(rows) for status, *rows in by_host)
+        trained = [theirs == _Status.RUNNING or any(rows) for theirs, *rows in by_host]
         for replica, rows, row_counts in zip(replicas, changed, counts, strict=True):
-            replica.average(rows, row_counts, self, training)
+            replica.average(rows, row_counts, self, sum(trained), takes_part=trained[self.rank])
+            if status == _Status.ENDED:  # any difference that remained would count as training
+                replica.adopt_base()
         return _Status.RUNNING not in statuses
 
     def gather(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -184,20 +184,22 @@ class Replica:
     def changed_rows(self) -> torch.Tensor:
         rows = max(1, _SCAN_ELEMENTS // self.base[0].numel())
         parts = zip(self.shared.split(rows), self.base.split(rows), strict=True)
-        changed = [(now != base).reshape(len(base), -1).any(1) for now, base in parts]
+        changed = [_differs(now, base).reshape(len(base), -1).any(1) for now, base in parts]
         return torch.cat(changed).nonzero().squeeze(1)
 
-    def average(self, rows: torch.Tensor, counts: list[int], exchange: Hosts, training: int) -> None:
+    def average(
+        self, rows: torch.Tensor, counts: list[int], exchange: Hosts, training: int, takes_part: bool = True
+    ) -> None:
         """`rows` are those that this host has changed, and `counts` say how many each host has.
 
-        `training` is the number of hosts that the mean is over.
+        `training` is the number of hosts that the mean is over, and `takes_part` says whether this is one.
         """
         if max(counts) == 0:
             return
         if max(counts) * exchange.count < len(self.base) and self._starts_finite:
             self._average_rows(rows, counts, exchange, training)
         else:
-            self._average_all(exchange, training)
+            self._average_all(exchange, training, takes_part)
 
     def adopt_base(self) -> None:
         """Set the shared weights to the base. No worker may run, since its writes would be overwritten."""
@@ -208,9 +210,10 @@ class Replica:
     def _starts_finite(self) -> bool:
         return bool(self.base.isfinite().all())
 
-    def _average_all(self, exchange: Hosts, training: int) -> None:
+    def _average_all(self, exchange: Hosts, training: int, takes_part: bool) -> None:
         read = self.shared.clone()
-        self.base = _moved(self.base, exchange.sum(_change(read, self.base)), training)
+        change = _change(read, self.base)
+        self.base = _moved(self.base, exchange.sum(change if takes_part else change.zero_()), training)
         for addend in _addends(read, self.base):
             self.shared.add_(addend)
 
@@ -274,6 +277,12 @@ def digest(tensors: dict[str, torch.Tensor], values: bool) -> int:
 def _as_rows(tensor: torch.Tensor) -> torch.Tensor:
     values = values_of(tensor)
     return torch.atleast_1d(torch.view_as_real(values) if values.is_complex() else values)
+
+
+def _differs(now: torch.Tensor, base: torch.Tensor) -> torch.Tensor:
+    """Unlike `!=`, this finds no change in a NaN that has stayed one."""
+    differs = now != base
+    return differs & ~(now.isnan() & base.isnan()) if differs.any() else differs
 
 
 def _wide(tensor: torch.Tensor) -> torch.Tensor:

@@ -3,10 +3,14 @@
 A worker that is not forked imports the script and the program's modules again. That makes their globals anew,
 and skips the main guard. So each global that the job uses is sent with it, and set in the worker while the
 job loads. The same goes for what else an import makes: the attributes of classes, and what functions hold.
+
+Pickling may leave out a tensor that a fork would share: its holder goes by name, has a `__getstate__`, or cannot
+be pickled. If the worker has made a tensor of its own in that place, it is given the parent's memory.
 """
 
 import enum
 import functools
+import gc
 import multiprocessing
 import os
 import re
@@ -15,16 +19,19 @@ import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, NoReturn
 
+import numpy
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
+from .._compat.torch_names import DisableTorchFunctionSubclass
 from .._pickling import ATOMS, Reduced
 from .._pickling.namespaces import globals_of, has_name, is_module, main_globals
 from .._pickling.script import MAIN
 from .._system import interrupts
 from ..errors import TorchShareError
-from .reach import Reach, is_dunder, loaded_modules
-from .sharing import checksum, parts_of
+from .reach import Reach, Start, follow, is_dunder, loaded_modules, routes_to
+from .sharing import MOST_BORROWED_BYTES, checksum, parts_of
 
 # Torch's switches. For each, torch._C has `_get_name` and `_set_name`, unless this version lacks the switch.
 _SWITCHES = (
@@ -51,12 +58,10 @@ _PRECISIONS = [
     ("generic", "all"),
     *((backend, op) for backend in ("cuda", "mkldnn") for op in ("all", "matmul", "conv", "rnn")),
 ]
+_HAVE_GLOBAL_HOOKS = ("torch.nn.modules.module", "torch.optim.optimizer")
 # Objects of these libraries that cannot be pickled, such as a queue or a lock, connect processes.
 _CONNECTING = ("multiprocessing", "_multiprocessing", "mmap")
 _SMALL = 100  # A container of up to this many plain values counts as a setting.
-
-# In a worker: the tensors inside the globals that could not be sent, which are this worker's own copies.
-unsent_tensors: list[Tensor] = []
 
 
 class _Switch(NamedTuple):
@@ -109,6 +114,20 @@ def _switches() -> Iterator[tuple[str, _Switch]]:
         "strategy",
         _Switch(torch.multiprocessing.get_sharing_strategy, torch.multiprocessing.set_sharing_strategy),
     )
+    yield (
+        "fast attention",
+        _Switch(torch.backends.mha.get_fastpath_enabled, torch.backends.mha.set_fastpath_enabled),
+    )
+    invariants: Any = torch.sparse.check_sparse_tensor_invariants
+    yield (
+        "invariants",
+        _Switch(invariants.is_enabled, lambda on: invariants.enable() if on else invariants.disable()),
+    )
+    for name in ("enabled", "strategy"):
+        einsum = torch.backends.opt_einsum
+        yield f"einsum {name}", _Switch(partial(getattr, einsum, name), partial(setattr, einsum, name))
+    yield "numpy errors", _Switch(numpy.geterr, lambda modes: numpy.seterr(**modes))
+    yield "recursion", _Switch(sys.getrecursionlimit, sys.setrecursionlimit)
     yield "autocast cache", _Switch(torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled)
     for device in ("cpu", "cuda"):
         yield (
@@ -169,6 +188,45 @@ class TorchSettings(NamedTuple):
         for name, switch in _switches():
             if (value := self.switches[name]) is not None and value != _read(switch):
                 switch.write(*(value if type(value) is tuple else [value]))
+
+
+class GlobalHooks(NamedTuple):
+    """Torch's tables of hooks for all modules and all optimizers. Loading this replaces the worker's."""
+
+    tables: dict[tuple[str, str], Any]  # by the module and the name there
+
+    @classmethod
+    def of_this_process(cls) -> "GlobalHooks":
+        tables = {}
+        for module in _HAVE_GLOBAL_HOOKS:
+            for name, value in vars(sys.modules[module]).items():
+                if name.startswith("_global_") and isinstance(value, dict):
+                    tables[module, name] = {key: hook for key, hook in value.items() if not _is_ours(hook)}
+                elif name.startswith("_global_") and isinstance(value, bool):
+                    tables[module, name] = value  # type: ignore[assignment]
+        return cls(tables)
+
+    def __reduce__(self) -> Reduced:
+        return _adopt_hooks, (self.tables,)
+
+
+def _is_ours(hook: Any) -> bool:
+    """Each process registers torchshare's hooks for itself."""
+    return str(getattr(hook, "__module__", "")).startswith("torchshare.")
+
+
+def _adopt_hooks(tables: dict[tuple[str, str], Any]) -> None:
+    # The hooks get new keys, which must differ from those of the hooks that this process registers.
+    keys: dict[int, int] = {}
+    for (module, name), value in tables.items():
+        if isinstance(value, bool):
+            setattr(sys.modules[module], name, value)
+            continue
+        table = getattr(sys.modules[module], name)
+        for key in [key for key, hook in table.items() if not _is_ours(hook)]:
+            del table[key]
+        for key, hook in value.items():
+            table[keys.setdefault(key, RemovableHandle(table).id)] = hook
 
 
 def adopt_environment(variables: Mapping[str, str]) -> None:
@@ -325,7 +383,7 @@ def sendable(value: Any, failure_of: Callable[[Any], Exception | None], reach: R
         sent = {key: sendable(part, failure_of, reach, depth - 1) for key, part in parts.items()}
         if all(type(key) in ATOMS for key in sent) and _Unsent in map(type, sent.values()):
             return _Unsent(reason, type(value).__qualname__, sent)
-    return _Unsent(reason, _likeness(value)[0], {})
+    return _Unsent(reason, _likeness(value), {})
 
 
 def _parts(value: Any) -> dict[Any, Any] | None:
@@ -334,27 +392,29 @@ def _parts(value: Any) -> dict[Any, Any] | None:
     return value if isinstance(value, dict) else getattr(value, "__dict__", None)
 
 
-def _likeness(value: Any) -> tuple[Any, list[Tensor]]:
-    """Returns data by which to tell whether two processes have made the same value, and its tensors."""
+def _likeness(value: Any) -> Any:
+    """Returns data by which to tell whether two processes have made the same value."""
     inside = Reach({"": value}, code=False)
     if any(str(kind.__module__).partition(".")[0] in _CONNECTING for kind in inside.kinds):
-        return None, []
+        return None
     if getattr(value, "gi_suspended", False):  # a generator that the parent has begun to use
-        return None, []
-    tensors = [each for each in inside.of_kind(Tensor) if parts_of(each)]
+        return None
+    # The values of most tensors need not be equal, since `adopt_tensors` replaces them.
+    tensors = [
+        repr((each.shape, each.dtype) if _is_light(each) else checksum(each))
+        for each in inside.of_kind(Tensor)
+        if parts_of(each)
+    ]
     text = re.sub(r"0x[0-9a-fA-F]+|__mp_main__|__main__|(fd|owner|count)=\d+|(un)?locked", "", repr(value))
-    return (text, sorted(map(checksum, tensors))), tensors
+    return text, sorted(tensors)
 
 
 def _resolve(sent: Any, own: Any, path: str) -> Any:
     if type(sent) is not _Unsent:
         return sent
     if not sent.parts:
-        likeness, tensors = _likeness(own)
-        if sent.likeness is None or sent.likeness != likeness:
-            return _Missing(path, sent.reason)
-        unsent_tensors.extend(tensors)
-        return own
+        is_alike = sent.likeness is not None and sent.likeness == _likeness(own)
+        return own if is_alike else _Missing(path, sent.reason)
     if type(own).__qualname__ != sent.likeness or (parts := _parts(own)) is None:
         return _Missing(path, sent.reason)
     is_container = isinstance(own, dict | list | tuple)
@@ -386,6 +446,102 @@ def _bind(holder: Any, name: Any, value: Any) -> None:
         own = vars(holder).get(name) if isinstance(holder, type) else getattr(holder, name, None)
         if (value := _resolve(value, own, f"{holder.__qualname__}.{name}")) is not own:
             (type.__setattr__ if isinstance(holder, type) else setattr)(holder, name, value)
+
+
+class LeftOut(NamedTuple):
+    """A tensor that the job reaches, and that its pickle lacks."""
+
+    position: int  # in Watched.tensors
+    start: Start
+    steps: tuple[str, ...]
+    data: Tensor | None  # None if it stays where it is
+
+
+def left_out(tensors: dict[int, Tensor], roots: Mapping[str, Any], reach: Reach) -> list[LeftOut]:
+    """`tensors` are given by their positions."""
+    positions = {id(each): at for at, each in tensors.items() if parts_of(each) and each.is_leaf}
+    routes = routes_to([tensors[at] for at in positions.values()], roots, reach) if positions else ()
+    with DisableTorchFunctionSubclass():
+        return [
+            LeftOut(positions[id(each)], start, steps, each.detach() if _can_go_alone(each) else None)
+            for start, steps, each in list(routes)
+            if all(steps)
+        ]
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_nested
+
+
+def _is_light(tensor: Tensor) -> bool:
+    return _is_dense(tensor) and tensor.untyped_storage().nbytes() <= MOST_BORROWED_BYTES
+
+
+def _can_go_alone(tensor: Tensor) -> bool:
+    """A data set may leave out a large mapped file, in order to map it again in the worker."""
+    return _is_light(tensor) or (
+        _is_dense(tensor) and (tensor.untyped_storage().resizable() or tensor.is_shared())
+    )
+
+
+def adopt_tensors(missing: list[LeftOut], roots: Mapping[str, Any], tensors: list[Any]) -> list[Tensor]:
+    """Give the parent's memory to the tensors that this worker has in those places, and add them to `tensors`.
+
+    Returns those that remain the worker's own.
+    """
+    arrived, private = set(map(id, tensors)), []
+    for each, own in zip(missing, follow([(m.start, m.steps) for m in missing], roots), strict=True):
+        if not isinstance(own, Tensor) or id(own) in arrived or not parts_of(own):
+            continue
+        data = each.data
+        if data is not None and _is_dense(own) and (own.dtype, own.device) == (data.dtype, data.device):
+            own.data = data
+            tensors[each.position] = own
+        elif not (parts_of(own)[-1].is_cpu and parts_of(own)[-1].is_shared()):
+            private.append(own)
+    return private
+
+
+def calls_cached_by(function: Any) -> list[tuple[tuple[Any, ...], dict[str, Any], Any]]:
+    """The arguments and the result of each call in the cache of a function from `functools.lru_cache`."""
+    held, typed = gc.get_referents(function), function.cache_parameters()["typed"]
+    size = function.cache_info().currsize
+    tables = [
+        each for each in held if type(each) is dict and each is not vars(function) and len(each) == size
+    ]
+    calls = []
+    for key in list(tables[-1]) if tables else ():
+        # A key has the positional arguments, a mark, the keywords and their values, and then any types.
+        parts = key if type(key) is tuple else (key,)
+        marks = [at for at, part in enumerate(parts) if type(part) is object and id(part) in map(id, held)]
+        args = parts[: marks[0] if marks else len(parts) // (1 + typed)]
+        count = (len(parts) - 1 - len(args) * (1 + typed)) // (2 + typed) if marks else 0
+        pairs = parts[len(args) + 1 :][: 2 * count]
+        kwargs = dict(zip(pairs[::2], pairs[1::2], strict=True))
+        calls.append((args, kwargs, function(*args, **kwargs)))
+    return calls
+
+
+def reduce_with_cache(function: Any, calls: list[Any]) -> Reduced:
+    """A cached function often holds the program's one instance of something, so it keeps its results."""
+    results: list[Any] = []
+    arguments = function.__wrapped__, function.cache_parameters(), results
+    return _make_cached, arguments, (calls, results), None, None, _fill_cache
+
+
+def _make_cached(inner: Any, parameters: dict[str, Any], results: list[Any]) -> Any:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return results.pop() if results else inner(*args, **kwargs)
+
+    return functools.update_wrapper(functools.lru_cache(**parameters)(call), inner)
+
+
+def _fill_cache(function: Any, state: tuple[list[Any], list[Any]]) -> None:
+    calls, results = state
+    for args, kwargs, result in calls:
+        results.append(result)
+        function(*args, **kwargs)
+        results.clear()
 
 
 class _Missing:

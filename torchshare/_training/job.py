@@ -30,7 +30,8 @@ from .._channels.connections import read_to_load
 from .._pickling import ATOMS, Reduced
 from .._pickling import message as _message
 from .._pickling.by_value import ByValue
-from .._pickling.namespaces import global_names, is_module
+from .._pickling.closures import CachedFunction
+from .._pickling.namespaces import global_names, has_name, is_module
 from .._pickling.trial import Trial
 from .._reducers import storage
 from .._system.shared_memory import SharedBytes, SharedLog, SharedValue
@@ -57,6 +58,7 @@ class Job(NamedTuple):
     """What all workers are given. It loads in this order, so the globals are set before the model loads."""
 
     globals: Any = ()
+    hooks: Any = None  # those of all modules and optimizers
     model: Any = None
     optimizer: Any = None  # becomes worker.optimizer
     scheduler: Any = None
@@ -70,6 +72,7 @@ class Job(NamedTuple):
     host: int | None = None  # None unless the model is averaged with other hosts
     settings: Any = None
     watched: Any = None
+    left_out: Any = ()  # see inheritance.LeftOut
 
     @property
     def roots(self) -> dict[str, Any]:
@@ -117,18 +120,29 @@ class Failed(NamedTuple):
 class _JobRules(ByValue):
     """Sends optimizers whole and a library's globals by name, and notes which watched objects have gone."""
 
-    def __init__(self, reach: Reach, by_name: dict[int, tuple[str, str]]) -> None:
+    def __init__(self, reach: Reach, by_name: dict[int, tuple[str, str]], caches: bool = True) -> None:
         super().__init__()
-        self._reach, self._by_name = reach, by_name
+        self._reach, self._by_name, self._caches = reach, by_name, caches
         self.sent: set[int] = set()
 
     def override(self, obj: Any) -> Any:
         if id(obj) in self._by_name:
             return _global_of, self._by_name[id(obj)]
+        if type(obj) is CachedFunction and (calls := self._cache_to_send(obj)):
+            return inheritance.reduce_with_cache(obj, calls)
         if not issubclass(type(obj), _WATCHED):
             return super().override(obj)
         self.sent.add(id(obj))
         return optimizers.reduce_optimizer(obj, whole=True) if isinstance(obj, Optimizer) else NotImplemented
+
+    def _cache_to_send(self, function: Any) -> list[Any]:
+        """The cache of a method is left out, since the hashes of its keys may need what is not loaded yet."""
+        is_global = has_name(function) and "." not in function.__qualname__
+        if not (self._caches and is_global and self._reach.is_own_definition(function)):
+            return []
+        calls = inheritance.calls_cached_by(function)
+        trial = Trial(_message.current(), _JobRules(self._reach, self._by_name, caches=False))
+        return [call for call in calls if trial.failure_of(call) is None]
 
     def _globals_of(self, function: types.FunctionType) -> tuple[dict[str, Any], dict[str, str]]:
         namespace = function.__globals__
@@ -158,6 +172,18 @@ class _OnlySent(NamedTuple):
         return Watched, tuple(kept._replace(states=states))
 
 
+class _LeftOut(NamedTuple):
+    """Arrives as a list of the tensors that the rest of the job's pickle lacks. It must be pickled last."""
+
+    job: Job
+    reach: Reach
+    sent: set[int]
+
+    def __reduce__(self) -> Reduced:
+        lacking = {at: each for at, each in enumerate(self.job.watched.tensors) if id(each) not in self.sent}
+        return list, (inheritance.left_out(lacking, self.job.roots, self.reach),)
+
+
 class JobPickler:
     """Pickles the job for workers that are not forked: once for all of them, where that is possible.
 
@@ -181,7 +207,10 @@ class JobPickler:
         descriptors = getattr(multiprocessing.context.get_spawning_popen(), "_fds", None)
         descriptors_before, other_storages = len(descriptors or ()), list[object]()
         rules = _JobRules(self._reach, self._by_name)
-        job = self._job._replace(watched=_OnlySent(self._job.watched, rules.sent))
+        job = self._job._replace(
+            watched=_OnlySent(self._job.watched, rules.sent),
+            left_out=_LeftOut(self._job, self._reach, rules.sent),
+        )
         message = sending.encode(
             job, routes.of(connection)._replace(kept=other_storages), rules, root="hogwild()"
         )

@@ -17,7 +17,7 @@ from .changes import ParentSide, Watched
 from .crew import Crew
 from .foreign_optimizers import parameters_of
 from .hosts import Hosts
-from .inheritance import TorchSettings
+from .inheritance import GlobalHooks, TorchSettings
 from .job import Job
 from .monitor import Monitor, Run
 from .reach import Reach
@@ -104,6 +104,7 @@ def hogwild(
     hosts = None if sync_every is None else Hosts(group, float(sync_every))
     workers, threads = context.divide_cpus(workers, threads, on_gpu)
     job = Job(
+        hooks=GlobalHooks.of_this_process(),
         model=model,
         optimizer=optimizer,
         scheduler=scheduler,
@@ -115,7 +116,7 @@ def hogwild(
     given = contents.optimizers
     given += [each for each in reach.of_kind(Optimizer) if each not in given and can_share(each)]
     schedulers = _check_schedulers(scheduler, contents.optimizers)
-    reach.add(*schedulers)
+    reach.add(*schedulers, job.hooks)
 
     states = share_contents(contents, whole=False)
     starter = context.context_for(start_method)

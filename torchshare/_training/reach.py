@@ -1,11 +1,13 @@
 """Finds everything that a job can reach, whatever holds it.
 
 The walk asks the garbage collector what each object refers to, so it needs no list of containers. Code is the
-exception. Of the program's own functions, classes and modules, the walk follows what their code names. It
+exception. Of the program's own functions, classes and modules, the walk follows what their code names, or all
+of a module if the code computes a name. It
 does not enter the globals, classes or modules of a library, since those lead to every object in the process.
 """
 
 import dis
+import enum
 import functools
 import gc
 import operator
@@ -25,16 +27,21 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from .._pickling import ATOMS
-from .._pickling.namespaces import global_names
+from .._pickling.namespaces import global_names, globals_of, has_name, is_module
 from .._pickling.script import MAIN
+from .._system import interrupts
 
 Item = tuple[str, Any]  # a path, or one step of a path, and the object that it leads to
 Namespace = dict[str, Any]
+Start = tuple[str | None, str]  # a module's name and a dotted name in it, or None and the name of a root
 
 _SOUGHT = (torch.Tensor, torch.UntypedStorage, nn.Module, Optimizer, LRScheduler, torch.Generator)
 _DEFINITIONS = (types.FunctionType, type, types.ModuleType)
 _DEAD_ENDS = (types.CodeType, types.FrameType, types.TracebackType, numpy.number)
 _ALWAYS_LIBRARIES = ("torch", "torchshare", "numpy")
+# Code that uses one of these may look up any global of its own module, or any attribute of another.
+_READ_GLOBALS = frozenset({"globals", "eval", "exec"})
+_READ_ATTRIBUTES = frozenset({"getattr", "vars"})
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 # Objects are handled in batches by built-in functions, since a loop in Python takes seconds for a data set of
 # a million records. A batch of this size stays in the processor's cache.
@@ -169,18 +176,36 @@ class Reach:
             if not self.is_own_definition(obj):
                 return []
             self.classes.append(obj)
-            return [*obj.__bases__, *(value for name, value in vars(obj).items() if name != "_abc_impl")]
+            return [
+                type(obj),
+                *obj.__bases__,
+                *(value for name, value in vars(obj).items() if name != "_abc_impl"),
+            ]
         # A library's function may be a decorator's wrapper, which holds the program's function in its
         # closure.
         inner = [obj.__defaults__, obj.__kwdefaults__, obj.__closure__, vars(obj)]
         if self.is_own_definition(obj):
             self.functions.append(obj)
         if self.is_own(obj.__globals__):
-            uses = _uses_of(obj.__code__)
-            self._words |= uses.words
-            inner += self._use(obj.__globals__, uses.globals)
-            inner += [module for name in uses.imports for module in _modules_named(name, obj.__globals__)]
+            inner += self._named_by(_uses_of(obj.__code__), obj.__globals__)
         return inner
+
+    def _named_by(self, uses: "_Uses", namespace: Namespace) -> list[Any]:
+        self._words |= uses.words
+        named = self._use(namespace, uses.globals)
+        modules = [module for name in uses.imports for module in _modules_named(name, namespace)]
+        if uses.globals & _READ_GLOBALS or ("__name__" in uses.globals and "modules" in uses.words):
+            named += self._use_all(namespace)
+        if uses.globals & _READ_ATTRIBUTES:
+            for each in [*modules, *map(namespace.get, sorted(uses.globals))]:
+                if issubclass(type(each), types.ModuleType) and self.is_own(vars(each)):
+                    named += self._use_all(vars(each))
+        return named + modules
+
+    def _use_all(self, namespace: Namespace) -> list[Any]:
+        # IPython lists what it has added to a notebook's globals, such as the results of all cells.
+        shell = namespace["get_ipython"]() if callable(namespace.get("get_ipython")) else None
+        return self._use(namespace, namespace.keys() - getattr(shell, "user_ns_hidden", {}).keys())
 
     def _use(self, namespace: Namespace, names: Iterable[str]) -> list[Any]:
         """Note that the job uses these names, and return the values of those that are new."""
@@ -233,7 +258,7 @@ def walk(roots: Iterable[Item], within: Callable[[str, Any], Iterable[Item]]) ->
     """Yield each object that the roots lead to, once, with the shortest path to it.
 
     `within(path, obj)` gives the objects to visit from `obj`, each with its whole path. This is far slower
-    than `Reach`, and is for small things and for error messages.
+    than `Reach`, and is for small things.
     """
     pending = deque(roots)
     seen: dict[int, Any] = {}  # it keeps the objects alive, so that no id is used twice
@@ -247,33 +272,95 @@ def walk(roots: Iterable[Item], within: Callable[[str, Any], Iterable[Item]]) ->
 
 def path_to(target: Any, roots: Mapping[str, Any]) -> str:
     """How the program would name an object that the roots reach, for an error message."""
-    reach = Reach(roots)
-    starts = [*roots.items(), *((cls.__name__, cls) for cls in reach.classes)]
-    starts += [(name, namespace[name]) for namespace, used in reach.globals.values() for name in sorted(used)]
+    for (_, name), steps, _ in routes_to([target], roots, Reach(roots)):
+        return name + "".join(steps)
+    return f"a {type(target).__name__}"
 
-    def within(path: str, obj: Any) -> Iterable[Item]:
+
+def routes_to(
+    targets: list[Any], roots: Mapping[str, Any], reach: Reach
+) -> Iterator[tuple[Start, tuple[str, ...], Any]]:
+    """Yield each target with a short route to it: where that starts, and its steps.
+
+    This is far slower than `Reach`. So large containers come last, and the search ends with the last target.
+    """
+    starts: list[tuple[Start, Any]] = [((None, name), root) for name, root in roots.items()]
+    starts += [((cls.__module__, cls.__qualname__), cls) for cls in reach.classes if has_name(cls)]
+    for namespace, used in reach.globals.values():
+        module = namespace["__name__"] if is_module(namespace) else None
+        starts += [((module, name), namespace[name]) for name in sorted(used)]
+    soon: deque[tuple[Start, tuple[str, ...], Any]] = deque((start, (), obj) for start, obj in starts)
+    large: deque[tuple[Start, tuple[str, ...], Any]] = deque()
+    wanted, own_classes = set(map(id, targets)), set(map(id, reach.classes))
+    seen: dict[int, Any] = {id(sys.modules): None} | {id(vars(each)): None for each in loaded_modules()}
+    while wanted and (soon or large):
+        is_due = not soon
+        start, steps, obj = route = (soon or large).popleft()
         kind = type(obj)
-        if issubclass(kind, types.ModuleType) or (issubclass(kind, type) and obj not in reach.classes):
-            return ()
-        if kind is types.FunctionType:
-            defaults = (f"a default argument of {obj.__name__}", (obj.__defaults__, obj.__kwdefaults__))
-            return [*zip(obj.__code__.co_freevars, obj.__closure__ or (), strict=True), defaults]
-        return ((path + step, inner) for step, inner in _steps_from(obj))
+        if id(obj) in seen or (issubclass(kind, type) and id(obj) not in own_classes):
+            continue
+        if kind in (list, tuple, dict, set, deque) and len(obj) > _BATCH and not is_due:
+            large.append(route)
+            continue
+        seen[id(obj)] = obj  # this keeps the object alive, so that no id is used twice
+        if id(obj) in wanted:
+            wanted.remove(id(obj))
+            yield route
+        soon += ((start, (*steps, step), each) for step, each in _steps_from(obj) if type(each) not in ATOMS)
 
-    paths = (path for path, obj in walk(starts, within) if obj is target)
-    return next(paths, f"a {type(target).__name__}")
+
+def follow(routes: Iterable[tuple[Start, tuple[str, ...]]], roots: Mapping[str, Any]) -> Iterator[Any | None]:
+    """Yield what each of another process's routes leads to in this one, or None if it leads nowhere."""
+    known: dict[int, tuple[Any, dict[str, Any]]] = {}
+    for (module, name), steps in routes:
+        first, *rest = name.split(".")
+        obj = (roots if module is None else globals_of(module)).get(first)
+        for step in (*(f".{each}" for each in rest), *steps):
+            if id(obj) not in known:
+                known[id(obj)] = obj, dict(_steps_from(obj))
+            obj = known[id(obj)][1].get(step) if step else None
+        yield obj
 
 
 def _steps_from(obj: Any) -> Iterator[Item]:
+    """What `obj` holds. The step is empty where it has no name that would be the same in another process."""
     kind = type(obj)
+    if issubclass(kind, (types.ModuleType, *_DEAD_ENDS)):
+        return
     if issubclass(kind, dict):
-        yield from ((f"[{key!r}]", item) for key, item in dict.items(obj))
+        for key, item in dict.items(obj):
+            yield f"[{key!r}]" if type(key) in ATOMS or isinstance(key, enum.Enum) else "", item
     elif issubclass(kind, (list, tuple, deque)):
         yield from ((f"[{index}]", item) for index, item in enumerate(obj))
-    elif kind.__dictoffset__:
-        attributes = dict(getattr(obj, "__dict__", {}))
-        for table in ("_parameters", "_buffers", "_modules") if issubclass(kind, nn.Module) else ():
-            attributes.update(attributes.pop(table, {}).items())
-        yield from ((f".{name}", value) for name, value in attributes.items())
-    elif not issubclass(kind, _DEAD_ENDS):
+    if kind in (dict, list, tuple):
+        return
+    yield from ((f".{name}", value) for name, value in _attributes_of(obj).items())
+    if not issubclass(kind, _DEFINITIONS):
         yield from (("", inner) for inner in gc.get_referents(obj))
+
+
+def _attributes_of(obj: Any) -> dict[str, Any]:
+    """Reads only what is stored, since a property could run any code."""
+    kind = type(obj)
+    if kind is types.FunctionType:
+        cells = zip(obj.__code__.co_freevars, map(gc.get_referents, obj.__closure__ or ()), strict=True)
+        variables = {f"<locals>.{name}": held[0] for name, held in cells if held}
+        return {
+            **vars(obj),
+            **variables,
+            "__defaults__": obj.__defaults__,
+            "__kwdefaults__": obj.__kwdefaults__,
+        }
+    attributes = dict(getattr(obj, "__dict__", {})) if kind.__dictoffset__ else {}
+    for table in ("_parameters", "_buffers", "_modules") if issubclass(kind, nn.Module) else ():
+        attributes.update(attributes.pop(table, {}).items())
+    for name, slot in () if issubclass(kind, type) else _slots_of(kind):
+        with interrupts.suppress(AttributeError):  # the slot is empty
+            attributes[name] = slot.__get__(obj)
+    return attributes
+
+
+@functools.lru_cache(1024)
+def _slots_of(kind: Any) -> list[tuple[str, Any]]:
+    members = (item for base in kind.__mro__ for item in vars(base).items())
+    return [item for item in members if type(item[1]) is types.MemberDescriptorType]

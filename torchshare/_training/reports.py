@@ -69,6 +69,8 @@ class Reporter:
         self._full = _SHORTEST_FULL_LOG
         self._lock = threading.RLock()
         self._is_writing = False
+        self._fn_thread = threading.get_ident()
+        self._fn_reports = False
         self._waiting: deque[tuple[float, dict[str, Any]]] = deque()
         # Reading a GPU tensor waits for the GPU, and str() may be slow, so these are not read at every step.
         self._on_gpu: deque[tuple[str, torch.Tensor]] = deque()
@@ -80,8 +82,12 @@ class Reporter:
             return
         pause = self._flags[PAUSE]
         self._waiting.append((count, metrics))
-        # A signal handler may have interrupted a step, so the worker must not count as paused there.
-        if self._write_waiting(everything=bool(pause)) and pause and not interrupts.in_handler():
+        is_fn = threading.get_ident() == self._fn_thread
+        self._fn_reports |= is_fn
+        if not (self._write_waiting(everything=bool(pause)) and pause):
+            return
+        # A signal handler, or a thread beside the training loop, may report in the middle of a step.
+        if (is_fn or not self._fn_reports) and not interrupts.in_handler():
             self._before_pause()
             self._wait_out(pause)
 

@@ -26,7 +26,7 @@ from .reach import Item, Reach, walk
 T = TypeVar("T")
 
 # Memory that torch has borrowed, from an array or a file, is copied for forked workers up to this total.
-_MOST_BORROWED_BYTES = 64 << 20
+MOST_BORROWED_BYTES = 64 << 20
 
 
 class Contents(NamedTuple):
@@ -200,7 +200,7 @@ def share_before_fork(reach: Reach) -> list[Tensor]:
     for storage in reach.of_kind(torch.UntypedStorage):
         if storage.device.type == "cpu" and storage.resizable() and storage.data_ptr():
             storage.share_memory_()
-    staying, room = [], _MOST_BORROWED_BYTES
+    staying, room = [], MOST_BORROWED_BYTES
     for storage in sorted(_in_private_memory(borrowed), key=torch.UntypedStorage.nbytes):
         room -= storage.nbytes()
         if room < 0 or (storages.is_private_file(storage) and storages.move_in(storage) is None):

@@ -145,13 +145,13 @@ def _leave_signals_to_parent(links: Links) -> None:
 
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     for number in {signal.SIGINT, *links.handled_signals}:
-        if number == signal.SIGINT or signal.getsignal(number) == signal.SIG_DFL:
-            signal.signal(number, ignore)
+        signal.signal(number, ignore)
 
 
 def _work(rank: int, job: Job, links: Links) -> Finished:
     context.forget_fork_server()
     _limit_threads(job.threads)
+    private = inheritance.adopt_tensors(job.left_out, job.roots, job.watched.tensors)
     contents = contents_of(job.model, "model")
     _prepare(job, list(contents.tensors.values()))
     schedules = [
@@ -160,7 +160,7 @@ def _work(rank: int, job: Job, links: Links) -> Finished:
     for schedule in schedules:
         schedule.attach(rank)
     followed = [part for schedule in schedules for part in schedule.parts]
-    shared = WorkerSide(job.roots, job.watched, followed, rank, links.claims, inheritance.unsent_tensors)
+    shared = WorkerSide(job.roots, job.watched, followed, rank, links.claims, private)
     register_optimizer_step_post_hook(shared.after_step)
 
     def before_pause() -> None:
