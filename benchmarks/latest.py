@@ -91,7 +91,7 @@ def costs(way: Way, layers: int, versions: int) -> Figures:
 
 
 def memory(way: Way, layers: int) -> Figures:
-    """The most that the publisher and its readers hold beside the publisher's own model, while they keep up."""
+    """The most that the publisher and its readers hold beside the publisher's model, if they keep up."""
     if way is _latest:
         import_torchshare()
     around = footprint.forked_from()

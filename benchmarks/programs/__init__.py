@@ -52,7 +52,9 @@ def measure(program: Program, with_import: bool) -> Figures:
     return run(program, with_import, _times)
 
 
-def cases(settings: Settings, trial: Callable[..., Figures] = measure, ratios: Sequence[Ratio] = RATIOS) -> list[Case]:
+def cases(
+    settings: Settings, trial: Callable[..., Figures] = measure, ratios: Sequence[Ratio] = RATIOS
+) -> list[Case]:
     # These imports are here because spawned workers import this package, and must not pay for them.
     from . import actors, arrays, counts, graphs, images, spawned, text, volumes
 

@@ -9,7 +9,9 @@ from multiprocessing.process import BaseProcess
 from .. import footprint, programs
 from ..cases import MIB, Case, Figures, Ratio, Settings
 
-BOUND = Ratio("peak, over stock's plus 5% or 10 MiB", ["torchshare"], "stock", "peak_bytes", "bound_bytes", at_most=1)
+BOUND = Ratio(
+    "peak, over stock's plus 5% or 10 MiB", ["torchshare"], "stock", "peak_bytes", "bound_bytes", at_most=1
+)
 
 
 def _peak(process: BaseProcess) -> Figures:

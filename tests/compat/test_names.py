@@ -46,8 +46,9 @@ def text_of(node):
 
 
 def members_in(tree):
-    """The methods and attributes that the classes of a file define."""
+    """The classes that a file defines, with their methods and attributes."""
     for cls in (node for node in ast.walk(tree) if isinstance(node, ast.ClassDef)):
+        yield cls.name
         for node in ast.walk(cls):
             if isinstance(node, ast.FunctionDef):
                 yield node.name
@@ -59,7 +60,7 @@ def members_in(tree):
 def unlisted(package):
     needs = [*names.OPTIONAL, *(need for needs in names.NEEDS.values() for need in needs)]
     needs += [change for feature in table.FEATURES for change in feature.changes if type(change) is Patch]
-    known = DOCUMENTED.union(names.INCIDENTAL, *(private_parts(str(need)) for need in needs))
+    known = DOCUMENTED.union(names.INCIDENTAL, names.FOUNDATIONS, *map(private_parts, map(str, needs)))
     files = [path for path in PACKAGE.rglob("*") if path.suffix in (".py", ".pyi")]
     known |= {part for path in files for part in (path.stem, path.parent.name)}
     trees = {path: ast.parse(path.read_text()) for path in package.rglob("*.py")}

@@ -21,7 +21,8 @@ ended = os.pidfd_open(worker)
 os.kill(worker, signal.SIGKILL)
 select.select([ended], [], [], 60)
 view.add_(1)
-print(given.tolist(), made.tolist(), made.note.device, made.note.item(), sparse.values().tolist(), native.item())
+print(given.tolist(), made.tolist(), made.note.device, made.note.item(), end=' ')
+print(sparse.values().tolist(), native.item())
 print(torchshare.check([given, made, sparse, native]).ok)
 """
 

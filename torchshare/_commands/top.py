@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from .._system import extension
+from .._system import extension, interrupts
 from .._system.extension import native
 from ..errors import TorchShareError
 
@@ -96,9 +96,9 @@ def _is_top(pid: int) -> bool:
 
 def _heaps_of(pid: int) -> Iterator[tuple[str, str]]:
     """Yields the name and a path of each heap that the process has open."""
-    with contextlib.suppress(OSError):
+    with interrupts.suppress(OSError):
         for number in os.listdir(f"/proc/{pid}/fd"):
-            with contextlib.suppress(OSError):
+            with interrupts.suppress(OSError):
                 if (name := os.readlink(path := f"/proc/{pid}/fd/{number}")).startswith(_HEAP):
                     yield name, path
 

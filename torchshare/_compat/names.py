@@ -151,6 +151,8 @@ NEEDS: dict[str, list[Name | Field]] = {
     ],
     "DDP on shared memory": [
         Name("torch.distributed.distributed_c10d", "_get_default_store", 0),
+        Name("torch.distributed.distributed_c10d", "_get_process_group_store", 1),
+        Name("torch.distributed.distributed_c10d", "_world"),
         _FAKE_TENSOR,
     ],
     "freeing at join": [Field("multiprocessing.process", "BaseProcess", "_popen")],
@@ -161,21 +163,18 @@ NEEDS: dict[str, list[Name | Field]] = {
     "fork server": [
         Name("multiprocessing.forkserver", "_forkserver"),
         Field("multiprocessing.forkserver", "ForkServer", "_preload_modules"),
-    ],
-    "restarting the fork server": [
-        Name("multiprocessing.forkserver", "_forkserver"),
         Field("multiprocessing.forkserver", "ForkServer", "_forkserver_pid"),
     ],
     "hogwild": [
         *_PICKLING,
         Name("torch", "Tensor._version"),
         Name("torch.optim", "Adam._init_group"),
+        Name("random", "_inst"),
+        Name("numpy.random.mtrand", "_rand"),
         *_fields("torch.optim", "Optimizer", "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"),
     ],
     "joblib backend": [
         Name("cloudpickle", "Pickler._dispatch_table"),
-        Name("joblib._memmapping_reducer", "_get_backing_memmap", 1),
-        Name("joblib._memmapping_reducer", "_reduce_memmap_backed", 2),
         Name("joblib._parallel_backends", "AutoBatchingMixin"),
         Name("joblib._parallel_backends", "FallbackToBackend"),
         Name("joblib._parallel_backends", "ParallelBackendBase._prepare_worker_env", 2),
@@ -187,9 +186,14 @@ NEEDS: dict[str, list[Name | Field]] = {
         Name("torch", "UntypedStorage._cdata"),
         Name("torch", "UntypedStorage._new_with_weak_ptr"),
         Name("torch", "UntypedStorage._weak_ref"),
+        Name("torch", "UntypedStorage._expired"),
+        Name("torch", "UntypedStorage._free_weak_ref"),
+        Name("torch", "UntypedStorage._new_shared_cuda"),
+        Name("torch", "UntypedStorage._release_ipc_counter_cuda"),
+        Name("torch", "UntypedStorage._share_cuda_"),
         Name("torch._C", "_construct_storage_from_data_pointer"),
+        Name("torch.cuda.memory", "_host_allocator", 0),
         Name(_REDUCTIONS, "StorageWeakRef"),
-        Name(_REDUCTIONS, "SharedCache"),
     ],
 }
 
@@ -197,9 +201,10 @@ NEEDS: dict[str, list[Name | Field]] = {
 OPTIONAL = [
     Name("torch", "UntypedStorage._swap_data_ptr_"),
     Name("torch", "Tensor._fix_weakref"),
-    Name("torch", "TypedStorage._release_ipc_counter"),
     Name("torch._C", "_from_dlpack"),
+    Name("torch._C", "_get_fp32_precision_getter"),
     Name("torch._C", "_has_Standard_Deleter"),
+    Name("torch._C", "_set_fp32_precision_setter"),
     Name("torch.cuda", "_is_in_bad_fork"),
     Name("torch.jit._script", "ScriptModule"),
     Name("torch.nn.modules.module", "_WrappedHook"),
@@ -213,7 +218,13 @@ OPTIONAL = [
 INCIDENTAL = {
     *("_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs", "_forward_hooks_always_called"),
     *("_is_full_backward_hook", "_packed_params", "_tensor_name", "_torchdynamo_orig_callable"),
+    *("_non_persistent_buffers_set", "_ddp_params_and_buffers_to_ignore"),
     *("_fds", "_opt_called", "_wrapped_by_lr_sched"),
+    *("_optimizer_load_state_dict_post_hooks", "_optimizer_state_dict_pre_hooks"),
+    *("_cuda_graph_capture_health_check", "_accelerator_graph_capture_health_check"),
     *("_target", "_handle_tasks", "_handle_results", "_ExecutorManagerThread", "_pin_memory_loop"),
     *("_abc_impl", "_initializing", "_at_fork_reinit", "_get_memory_usage", "_io", "_dynamo"),
 }
+
+# The standard library's own modules are built on these, in every version of Python that we support.
+FOUNDATIONS = {"_multiprocessing", "_posixshmem", "_semlock", "_is_mine"}

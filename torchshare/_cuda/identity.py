@@ -1,5 +1,7 @@
 """Keeps one storage object for each piece of GPU memory, however often that memory is received."""
 
+from typing import Any
+
 from torch import UntypedStorage
 
 from .._system import forks
@@ -13,7 +15,7 @@ lock = forks.lock()  # Hold it to call these functions, and while a storage is m
 
 # For each place: a weak pointer to torch's C++ storage, and the address that the storage had. Torch's own
 # classes for such pointers would make a send a fifth slower.
-_entries: dict[Place, tuple[int, int]] = {}
+_entries: dict[Place, tuple[Any, int]] = {}
 _FIRST_SWEEP = 128
 _sweep_at = _FIRST_SWEEP
 

@@ -107,7 +107,8 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor | None:
     if (tensor := native.empty_tensor(heap, dtype, shape)) is not None:
         return tensor
     storage: Any = allocate(math.prod(shape) * dtype.itemsize)
-    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape)
+    strides = torch.empty(shape, device="meta").stride()
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape, strides)
 
 
 def private_storage(view: PrivateView, offset: int = 0, length: int = -1) -> UntypedStorage:

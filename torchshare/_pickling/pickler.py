@@ -24,9 +24,9 @@ class Pickler(pickle.Pickler):
         self.dispatch_table = message.table = table = Table(rules.reducers)
         table.protocol = rules.protocol
         if rules.override is not None:
-            self.reducer_override = rules.override  # type: ignore[method-assign,assignment]
+            self.reducer_override = rules.override  # type: ignore[method-assign]
         if borrow is not None:
-            self.persistent_id = borrow  # type: ignore[method-assign,assignment]
+            self.persistent_id = borrow  # type: ignore[method-assign]
 
 
 def dump(obj: object, message: Message, pickler: pickle.Pickler, file: Any) -> None:

@@ -1,7 +1,8 @@
 """The C library's allocator, which may keep freed memory for itself."""
 
-import contextlib
 import ctypes
+
+from . import interrupts
 
 
 def return_freed_memory() -> None:

@@ -17,7 +17,7 @@ import threading
 import weakref
 from multiprocessing.connection import Connection
 
-from . import forks
+from . import forks, interrupts
 
 _unforkable: weakref.WeakSet[Connection] = weakref.WeakSet()
 _own: list[Connection] = []  # the reading ends that this process is tied to
@@ -56,7 +56,7 @@ def is_held(end: Connection) -> bool:
 
 
 def _watch(line: Connection) -> None:
-    with contextlib.suppress(OSError):
+    with interrupts.suppress(OSError):
         multiprocessing.connection.wait([line])
     os._exit(1)
 

@@ -5,7 +5,6 @@ Such an address has no permissions, so each side checks the user of the other be
 """
 
 import array
-import contextlib
 import errno
 import os
 import select
@@ -195,7 +194,7 @@ class Server:
 
     def _serve(self, peer: socket.socket) -> None:
         try:
-            with contextlib.suppress(OSError):
+            with interrupts.suppress(OSError):
                 if _user_of(peer) == self._user:
                     peer.settimeout(self._timeout)
                     self._answer(peer)

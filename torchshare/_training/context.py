@@ -56,7 +56,7 @@ def _start_fork_server() -> bool:
     global _own_server
     from multiprocessing import forkserver
 
-    if not (probes.works("fork server") and probes.works("restarting the fork server")):
+    if not probes.works("fork server"):
         return False
     server: Any = forkserver._forkserver
     chosen, running = server._preload_modules, server._forkserver_pid

@@ -4,8 +4,8 @@ A worker that is not forked imports the script and the program's modules again. 
 and skips the main guard. So each global that the job uses is sent with it, and set in the worker while the
 job loads. The same goes for what else an import makes: the attributes of classes, and what functions hold.
 
-Pickling may leave out a tensor that a fork would share: its holder goes by name, has a `__getstate__`, or cannot
-be pickled. If the worker has made a tensor of its own in that place, it is given the parent's memory.
+Pickling may leave out a tensor that a fork would share: its holder goes by name, has a `__getstate__`, or
+cannot be pickled. If the worker has made a tensor of its own in that place, it gets the parent's memory.
 """
 
 import enum
@@ -485,7 +485,7 @@ def _can_go_alone(tensor: Tensor) -> bool:
 
 
 def adopt_tensors(missing: list[LeftOut], roots: Mapping[str, Any], tensors: list[Any]) -> list[Tensor]:
-    """Give the parent's memory to the tensors that this worker has in those places, and add them to `tensors`.
+    """Give the parent's memory to this worker's tensors in those places, and add them to `tensors`.
 
     Returns those that remain the worker's own.
     """
@@ -546,6 +546,8 @@ def _fill_cache(function: Any, state: tuple[list[Any], list[Any]]) -> None:
 
 class _Missing:
     """Takes the place of a value that could not be sent. It raises only when the job uses it."""
+
+    _text: str
 
     def __init__(self, path: str, reason: str) -> None:
         vars(self)["_text"] = (

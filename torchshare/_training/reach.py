@@ -2,8 +2,8 @@
 
 The walk asks the garbage collector what each object refers to, so it needs no list of containers. Code is the
 exception. Of the program's own functions, classes and modules, the walk follows what their code names, or all
-of a module if the code computes a name. It
-does not enter the globals, classes or modules of a library, since those lead to every object in the process.
+of a module if the code computes a name. It does not enter the globals, classes or modules of a library, since
+those lead to every object in the process.
 """
 
 import dis
@@ -341,7 +341,7 @@ def _steps_from(obj: Any) -> Iterator[Item]:
 
 def _attributes_of(obj: Any) -> dict[str, Any]:
     """Reads only what is stored, since a property could run any code."""
-    kind = type(obj)
+    kind: Any = type(obj)
     if kind is types.FunctionType:
         cells = zip(obj.__code__.co_freevars, map(gc.get_referents, obj.__closure__ or ()), strict=True)
         variables = {f"<locals>.{name}": held[0] for name, held in cells if held}
