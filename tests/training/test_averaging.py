@@ -47,6 +47,13 @@ def test_rounding_does_not_make_a_row_look_touched(changed, dtype):
     assert replica.changed_rows().tolist() == []
 
 
+def test_a_nan_that_stays_one_is_no_change():
+    weights = torch.tensor([[torch.nan], [1], [2]])
+    replica = Replica(weights)
+    weights[2] += 1
+    assert replica.changed_rows().tolist() == [2]
+
+
 @pytest.mark.parametrize("alias", [torch.t, lambda w: w[1:], lambda w: w[0].expand(3, 2), lambda w: w[:, 1]])
 def test_memory_with_two_names_is_averaged_once(alias):
     weights = torch.zeros(4, 2)

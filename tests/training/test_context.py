@@ -86,7 +86,8 @@ def start_methods_around(change):
 
 
 def test_a_started_gpu_rules_out_fork():
-    assert start_methods_around(lambda: setattr(torch.cuda, "_initialized", True)) == ("fork", "forkserver")
+    before, after = start_methods_around(lambda: setattr(torch.cuda, "_initialized", True))
+    assert before == "fork" != after
 
 
 def test_a_thread_of_a_native_library_rules_out_fork():

@@ -15,6 +15,7 @@ from torch import nn
 from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau, StepLR
 
 import torchshare
+from tests.support import run_script
 
 from .support import (
     WAIT_S,
@@ -165,6 +166,24 @@ def test_a_script_that_handles_sigterm_stops_cleanly_when_every_process_gets_it(
     """
     with program(source(code)) as process:
         assert finish(process) == "[0, 1] [True]\n" * 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["forkserver", "spawn"])
+def test_such_a_sigterm_does_no_harm_while_a_worker_is_still_starting(method):
+    code = """
+        import os, signal, sys, torch, torchshare
+
+        if __name__ == "__main__":
+            asked = []
+            assert os.getpgrp() == os.getpid()
+            signal.signal(signal.SIGTERM, lambda *_: asked.append(True))
+            print(torchshare.hogwild(lambda _: 7, torch.ones(1), workers=1, start_method=sys.argv[1]), asked)
+        elif not os.path.exists("signalled"):
+            open("signalled", "w").close()
+            os.killpg(0, signal.SIGTERM)
+    """
+    assert run_script(code, method).stdout == "[7] [True]\n"
 
 
 def test_sigterm_still_ends_what_a_worker_of_such_a_script_has_forked():

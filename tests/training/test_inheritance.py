@@ -10,8 +10,11 @@ from dataclasses import MISSING
 from os import environ
 from random import random as draw
 
+import numpy
 import pytest
 import torch
+from torch.nn.modules.module import register_module_forward_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import torchshare
 from tests.support import run_script
@@ -48,6 +51,9 @@ def read_settings(_=None):
         torch.ones(1).is_inference(),
         torch.is_grad_enabled(),
         torch.are_deterministic_algorithms_enabled(),
+        backends.mha.get_fastpath_enabled(),
+        torch.sparse.check_sparse_tensor_invariants.is_enabled(),
+        numpy.geterr(),
         torch.tensor(1e-40, dtype=torch.float32).item(),
     ]
 
@@ -60,6 +66,9 @@ def change_switches(_):
     torch.backends.cuda.enable_flash_sdp(False)
     torch.use_deterministic_algorithms(True)
     torch.set_flush_denormal(True)
+    torch.backends.mha.set_fastpath_enabled(False)
+    torch.sparse.check_sparse_tensor_invariants.enable()
+    numpy.seterr(divide="raise")
 
 
 def mix_precisions(_):
@@ -117,29 +126,53 @@ def test_any_other_such_global_raises_if_it_is_used(name, use, monkeypatch, tmp_
 
 
 @pytest.mark.slow
-def test_a_module_that_cannot_be_pickled_may_be_read_but_neither_written_nor_out_of_date():
+def test_a_tensor_that_pickling_leaves_out_is_shared_all_the_same():
+    """Its holder cannot be pickled, goes by name, or makes a new tensor as it is loaded."""
     source = """
-        import torch, torchshare
+        import enum, torch, torchshare
 
-        torch.manual_seed(0)
+        class Single:
+            def __reduce__(self):
+                return "single"
+
+        class Remakes:
+            def __getstate__(self):
+                return 1
+
+            def __setstate__(self, _):
+                self.count = torch.zeros(1)
+
+        class Kinds(enum.Enum):
+            ONE = 1
+
         teacher = torch.jit.trace(torch.nn.Linear(1, 1), torch.ones(1))
+        single, remakes = Single(), Remakes()
+        single.count, remakes.count, Kinds.ONE.count = (torch.zeros(1) for _ in range(3))
 
-        def read(_):
-            return teacher(torch.ones(1)).item()
-
-        def write(_):
-            teacher.bias.data += 1
-
-        def outcome(fn):
-            try:
-                return torchshare.hogwild(fn, torch.ones(1), workers=1, start_method="forkserver")
-            except torchshare.WorkerError as error:
-                return str(error)
+        def count(_):
+            counts = teacher.bias.data, single.count, remakes.count, Kinds.ONE.count
+            return [each.add_(1).item() for each in counts]
 
         if __name__ == "__main__":
-            assert outcome(read) == [read(None)], outcome(read)
-            assert "own copy of teacher." in outcome(write), outcome(write)
-            write(None)
-            assert "the global teacher could not be sent" in outcome(read)
+            teacher.bias.data.zero_()
+            for time, method in enumerate(["forkserver", "fork", "forkserver"], 1):
+                [counts] = torchshare.hogwild(count, torch.ones(1), workers=1, start_method=method)
+                assert counts == [time] * 4, (method, counts)
+            assert count(None) == [4] * 4
     """
     run_script(source)
+
+
+@START_METHODS
+def test_hooks_of_all_modules_and_optimizers_run_once(start_method):
+    def step(worker):
+        worker.model(torch.ones(1)).backward()
+        worker.optimizer.step()
+
+    def add(amount):
+        return lambda *_: calls.add_(amount) and None
+
+    calls, model = torch.zeros(()), torch.nn.Linear(1, 1)
+    with register_module_forward_hook(add(1)), register_optimizer_step_post_hook(add(10)):
+        run(step, model, workers=1, optimizer=torch.optim.SGD(model.parameters()), start_method=start_method)
+    assert calls == 11

@@ -143,6 +143,14 @@ PLACES = [
     ("", "helpers.TABLE[{n}] = {value}", "helpers.look_up({n})"),
     ("", "helpers.Options.S{n} = [{value}]", "helpers.Options.S{n}[0]"),
     ("G{n} = Locked({other})", "G{n}.value = {value}", "G{n}.value"),
+    ("G{n} = {other}", "G{n} = {value}", "globals()['G' + str({n})]"),
+    ("", "config.S{n} = {value}", "getattr(config, 'S' + str({n}))"),
+    ("@functools.cache\ndef get_{n}(): return {value}", "get_{n}()", "get_{n}()"),
+    (
+        "@functools.lru_cache(typed=True)\ndef get_{n}(a, b): return {value}",
+        "get_{n}(1, b=2)",
+        "get_{n}(1, b=2)",
+    ),
 ]
 HELPERS = """
 import numpy

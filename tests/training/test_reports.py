@@ -7,6 +7,7 @@ import re
 import signal
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -91,12 +92,23 @@ def test_every_report_from_a_signal_handler_counts():
     assert watched(work, Tiny(), watch, workers=1) == counts[-1:]
 
 
-def test_a_report_from_a_signal_handler_neither_waits_nor_pauses_in_mid_step():
+def report_in_handler(worker):
+    signal.signal(signal.SIGUSR1, lambda *_: worker.report(0))
+    signal.raise_signal(signal.SIGUSR1)
+
+
+def report_in_thread(worker):
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(worker.report, 0).result()
+
+
+@pytest.mark.parametrize("report_aside", [report_in_handler, report_in_thread])
+def test_a_report_from_beside_the_loop_neither_waits_nor_pauses_in_mid_step(report_aside):
     def work(worker):
-        signal.signal(signal.SIGUSR1, lambda *_: worker.report(0))
+        worker.report()
         while not worker.stopping:
             worker.model[0] += 1
-            signal.raise_signal(signal.SIGUSR1)
+            report_aside(worker)
             worker.model[1] += 1
             worker.report()
 

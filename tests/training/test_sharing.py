@@ -64,7 +64,7 @@ def test_looks_into_any_object():
 @pytest.fixture(params=["array", "file"])
 def borrowed(request, tmp_path, monkeypatch):
     """A tensor whose memory is borrowed, and counts as too large to copy."""
-    monkeypatch.setattr(sharing, "_MOST_BORROWED_BYTES", 1000)
+    monkeypatch.setattr(sharing, "MOST_BORROWED_BYTES", 1000)
     if request.param == "array":
         return torch.from_numpy(numpy.ones(5000, "float32"))
     torch.save(torch.ones(5000), tmp_path / "data")

@@ -1,6 +1,7 @@
 """What a function that goes by value may hold: cells, bound methods, weak references and caches."""
 
 import functools
+import gc
 import types
 import weakref
 from typing import Any
@@ -62,6 +63,48 @@ def reduce_cached_function(function: Any) -> Reduced:
 
 def make_cached_function(function: Any, parameters: dict[str, Any]) -> Any:
     return functools.lru_cache(**parameters)(function)
+
+
+def calls_cached_by(function: Any) -> list[tuple[tuple[Any, ...], dict[str, Any], Any]]:
+    """The arguments and the result of each call in the cache of a function from `functools.lru_cache`."""
+    held, typed = gc.get_referents(function), function.cache_parameters()["typed"]
+    size = function.cache_info().currsize
+    tables = [
+        each for each in held if type(each) is dict and each is not vars(function) and len(each) == size
+    ]
+    calls = []
+    for key in list(tables[-1]) if tables else ():
+        # A key has the positional arguments, a mark, the keywords and their values, and then any types.
+        parts = key if type(key) is tuple else (key,)
+        marks = [at for at, part in enumerate(parts) if type(part) is object and id(part) in map(id, held)]
+        args = parts[: marks[0] if marks else len(parts) // (1 + typed)]
+        count = (len(parts) - 1 - len(args) * (1 + typed)) // (2 + typed) if marks else 0
+        pairs = parts[len(args) + 1 :][: 2 * count]
+        kwargs = dict(zip(pairs[::2], pairs[1::2], strict=True))
+        calls.append((args, kwargs, function(*args, **kwargs)))
+    return calls
+
+
+def reduce_with_cache(function: Any, calls: list[Any]) -> Reduced:
+    """A cached function often holds the program's one instance of something, so it keeps its results."""
+    results: list[Any] = []
+    arguments = function.__wrapped__, function.cache_parameters(), results
+    return _make_cached, arguments, (calls, results), None, None, _fill_cache
+
+
+def _make_cached(inner: Any, parameters: dict[str, Any], results: list[Any]) -> Any:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return results.pop() if results else inner(*args, **kwargs)
+
+    return functools.update_wrapper(functools.lru_cache(**parameters)(call), inner)
+
+
+def _fill_cache(function: Any, state: tuple[list[Any], list[Any]]) -> None:
+    calls, results = state
+    for args, kwargs, result in calls:
+        results.append(result)
+        function(*args, **kwargs)
+        results.clear()
 
 
 def reduce_cached_property(descriptor: "functools.cached_property[Any]") -> Reduced:

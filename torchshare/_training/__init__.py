@@ -2,7 +2,7 @@
 
 Before the start, `reach.py` finds what the job can reach, and `sharing.py` moves it to shared memory, with
 the help of `optimizers.py` and `foreign_optimizers.py`. `context.py` picks the start method. `job.py` is what
-the workers are given, and `inheritance.py` is what only a forked one would have by itself.
+the workers are given. `inheritance.py` and `settings.py` add what only a forked one would have by itself.
 
 During the run, `crew.py` looks after the processes, and `worker.py` is the life of each. `reports.py`,
 `schedule.py`, `monitor.py` and `shards.py` serve the features of those names, and `hosts.py` averages the

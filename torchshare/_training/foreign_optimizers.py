@@ -191,7 +191,7 @@ class SharedState(State):
                 is_home = (
                     isinstance(value, Tensor) and value is not self._homes.get(key) and value.is_shared()
                 )
-                changed.append((row, key, value.clone() if is_home else value, None if loaded else known))
+                changed.append((row, key, value.clone() if is_home else value, value if loaded else known))
         table = self._table.numpy()
         for row, key, value, known in changed:
             if self._store_one(table[row], key, value, known):

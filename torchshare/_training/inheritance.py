@@ -1,4 +1,4 @@
-"""What a forked worker inherits, and any other has to be sent: torch's settings, and the program's globals.
+"""The program's globals, which a forked worker inherits and any other has to be sent.
 
 A worker that is not forked imports the script and the program's modules again. That makes their globals anew,
 and skips the main guard. So each global that the job uses is sent with it, and set in the worker while the
@@ -9,20 +9,14 @@ cannot be pickled. If the worker has made a tensor of its own in that place, it 
 """
 
 import enum
-import functools
-import gc
-import multiprocessing
-import os
 import re
 import sys
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, NoReturn
 
-import numpy
 import torch
 from torch import Tensor
-from torch.utils.hooks import RemovableHandle
 
 from .._compat.torch_names import DisableTorchFunctionSubclass
 from .._pickling import ATOMS, Reduced
@@ -33,211 +27,9 @@ from ..errors import TorchShareError
 from .reach import Reach, Start, follow, is_dunder, loaded_modules, routes_to
 from .sharing import MOST_BORROWED_BYTES, checksum, parts_of
 
-# Torch's switches. For each, torch._C has `_get_name` and `_set_name`, unless this version lacks the switch.
-_SWITCHES = (
-    "float32_matmul_precision",
-    "cudnn_allow_tf32",
-    "onednn_allow_tf32",
-    "cublas_allow_fp16_reduced_precision_reduction",
-    "cublas_allow_bf16_reduced_precision_reduction",
-    "cublas_allow_fp16_accumulation",
-    "cpu_allow_fp16_reduced_precision_reduction",
-    "math_sdp_allow_fp16_bf16_reduction",
-    "cudnn_enabled",
-    "cudnn_benchmark",
-    "cudnn_deterministic",
-    "mkldnn_enabled",
-    "mkldnn_deterministic",
-    "nnpack_enabled",
-    "deterministic_fill_uninitialized_memory",
-    "qengine",
-)
-_ATTENTION_KERNELS = ("flash", "mem_efficient", "math", "cudnn")
-# The settings behind `fp32_precision`. Each comes after those that it follows by default.
-_PRECISIONS = [
-    ("generic", "all"),
-    *((backend, op) for backend in ("cuda", "mkldnn") for op in ("all", "matmul", "conv", "rnn")),
-]
-_HAVE_GLOBAL_HOOKS = ("torch.nn.modules.module", "torch.optim.optimizer")
 # Objects of these libraries that cannot be pickled, such as a queue or a lock, connect processes.
 _CONNECTING = ("multiprocessing", "_multiprocessing", "mmap")
 _SMALL = 100  # A container of up to this many plain values counts as a setting.
-
-
-class _Switch(NamedTuple):
-    read: Callable[[], Any]
-    write: Callable[..., Any]  # a value that is a tuple gives its arguments
-
-
-def _flushes_denormals() -> bool:
-    return sys.float_info.min / 2 == 0
-
-
-def _set_determinism(enabled: bool, warn_only: bool) -> None:
-    torch.use_deterministic_algorithms(enabled, warn_only=warn_only)
-
-
-_entered: list[Any] = []  # torch leaves inference mode as soon as its context manager is dropped
-
-
-def _enter_inference_mode(enabled: bool) -> None:
-    _entered.append(torch.inference_mode(enabled))
-    _entered[-1].__enter__()
-
-
-def _switches() -> Iterator[tuple[str, _Switch]]:
-    """Yields each of the settings, in the order in which they must be set."""
-    native, partial = torch._C, functools.partial
-    yield "dtype", _Switch(torch.get_default_dtype, torch.set_default_dtype)
-    yield "device", _Switch(torch.get_default_device, torch.set_default_device)
-    yield "inference", _Switch(torch.is_inference_mode_enabled, _enter_inference_mode)
-    yield "grad", _Switch(torch.is_grad_enabled, torch.set_grad_enabled)
-    yield (
-        "anomaly",
-        _Switch(
-            lambda: (torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()),
-            torch.set_anomaly_enabled,
-        ),
-    )
-    yield (
-        "determinism",
-        _Switch(
-            lambda: (
-                torch.are_deterministic_algorithms_enabled(),
-                torch.is_deterministic_algorithms_warn_only_enabled(),
-            ),
-            _set_determinism,
-        ),
-    )
-    yield "denormals", _Switch(_flushes_denormals, torch.set_flush_denormal)
-    yield (
-        "strategy",
-        _Switch(torch.multiprocessing.get_sharing_strategy, torch.multiprocessing.set_sharing_strategy),
-    )
-    yield (
-        "fast attention",
-        _Switch(torch.backends.mha.get_fastpath_enabled, torch.backends.mha.set_fastpath_enabled),
-    )
-    invariants: Any = torch.sparse.check_sparse_tensor_invariants
-    yield (
-        "invariants",
-        _Switch(invariants.is_enabled, lambda on: invariants.enable() if on else invariants.disable()),
-    )
-    for name in ("enabled", "strategy"):
-        einsum = torch.backends.opt_einsum
-        yield f"einsum {name}", _Switch(partial(getattr, einsum, name), partial(setattr, einsum, name))
-    yield "numpy errors", _Switch(numpy.geterr, lambda modes: numpy.seterr(**modes))
-    yield "recursion", _Switch(sys.getrecursionlimit, sys.setrecursionlimit)
-    yield "autocast cache", _Switch(torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled)
-    for device in ("cpu", "cuda"):
-        yield (
-            f"{device} autocast dtype",
-            _Switch(partial(torch.get_autocast_dtype, device), partial(torch.set_autocast_dtype, device)),
-        )
-        yield (
-            f"{device} autocast",
-            _Switch(partial(torch.is_autocast_enabled, device), partial(torch.set_autocast_enabled, device)),
-        )
-    names = [(f"_get_{name}", f"_set_{name}") for name in _SWITCHES]
-    names += [(f"_get_{name}_sdp_enabled", f"_set_sdp_use_{name}") for name in _ATTENTION_KERNELS]
-    for read, write in names:
-        if hasattr(native, read) and hasattr(native, write):
-            yield read, _Switch(getattr(native, read), getattr(native, write))
-    for key in _PRECISIONS if hasattr(native, "_get_fp32_precision_getter") else ():
-        yield (
-            ".".join(key),
-            _Switch(
-                partial(native._get_fp32_precision_getter, *key),
-                partial(native._set_fp32_precision_setter, *key),
-            ),
-        )
-
-
-def _read(switch: _Switch) -> Any:
-    with interrupts.suppress(RuntimeError):  # torch has two ways to set TF32, and refuses to read a mixture
-        return switch.read()
-    return None
-
-
-class TorchSettings(NamedTuple):
-    """The parent's process-wide and thread-wide state."""
-
-    switches: dict[str, Any]
-    affinity: set[int] | None
-    default_start_method: str | None
-    gpu: int  # the index of the current CUDA device
-
-    @classmethod
-    def of_this_process(cls, on_gpu: bool) -> "TorchSettings":
-        return cls(
-            switches={name: _read(switch) for name, switch in _switches()},
-            affinity=os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None,
-            default_start_method=multiprocessing.get_start_method(allow_none=True),
-            gpu=torch.cuda.current_device() if on_gpu or torch.cuda.is_initialized() else 0,
-        )
-
-    def adopt(self, forked: bool) -> None:
-        # A DataLoader in the worker then starts its processes as it would in the parent.
-        multiprocessing.set_start_method(self.default_start_method, force=True)
-        if forked:
-            return
-        if self.affinity is not None:
-            os.sched_setaffinity(0, self.affinity)
-        if self.gpu != 0:
-            torch.cuda.set_device(self.gpu)
-        for name, switch in _switches():
-            if (value := self.switches[name]) is not None and value != _read(switch):
-                switch.write(*(value if type(value) is tuple else [value]))
-
-
-class GlobalHooks(NamedTuple):
-    """Torch's tables of hooks for all modules and all optimizers. Loading this replaces the worker's."""
-
-    tables: dict[tuple[str, str], Any]  # by the module and the name there
-
-    @classmethod
-    def of_this_process(cls) -> "GlobalHooks":
-        tables = {}
-        for module in _HAVE_GLOBAL_HOOKS:
-            for name, value in vars(sys.modules[module]).items():
-                if name.startswith("_global_") and isinstance(value, dict):
-                    tables[module, name] = {key: hook for key, hook in value.items() if not _is_ours(hook)}
-                elif name.startswith("_global_") and isinstance(value, bool):
-                    tables[module, name] = value  # type: ignore[assignment]
-        return cls(tables)
-
-    def __reduce__(self) -> Reduced:
-        return _adopt_hooks, (self.tables,)
-
-
-def _is_ours(hook: Any) -> bool:
-    """Each process registers torchshare's hooks for itself."""
-    return str(getattr(hook, "__module__", "")).startswith("torchshare.")
-
-
-def _adopt_hooks(tables: dict[tuple[str, str], Any]) -> None:
-    # The hooks get new keys, which must differ from those of the hooks that this process registers.
-    keys: dict[int, int] = {}
-    for (module, name), value in tables.items():
-        if isinstance(value, bool):
-            setattr(sys.modules[module], name, value)
-            continue
-        table = getattr(sys.modules[module], name)
-        for key in [key for key, hook in table.items() if not _is_ours(hook)]:
-            del table[key]
-        for key, hook in value.items():
-            table[keys.setdefault(key, RemovableHandle(table).id)] = hook
-
-
-def adopt_environment(variables: Mapping[str, str]) -> None:
-    """A fork server has the environment of its own start, which may be long ago."""
-    for name in os.environ.keys() | variables.keys():
-        if name.startswith("TORCHSHARE_"):  # these describe this process, and have been set up for it already
-            continue
-        if name in variables:
-            os.environ[name] = variables[name]
-        else:
-            del os.environ[name]
 
 
 class Binding(NamedTuple):
@@ -500,48 +292,6 @@ def adopt_tensors(missing: list[LeftOut], roots: Mapping[str, Any], tensors: lis
         elif not (parts_of(own)[-1].is_cpu and parts_of(own)[-1].is_shared()):
             private.append(own)
     return private
-
-
-def calls_cached_by(function: Any) -> list[tuple[tuple[Any, ...], dict[str, Any], Any]]:
-    """The arguments and the result of each call in the cache of a function from `functools.lru_cache`."""
-    held, typed = gc.get_referents(function), function.cache_parameters()["typed"]
-    size = function.cache_info().currsize
-    tables = [
-        each for each in held if type(each) is dict and each is not vars(function) and len(each) == size
-    ]
-    calls = []
-    for key in list(tables[-1]) if tables else ():
-        # A key has the positional arguments, a mark, the keywords and their values, and then any types.
-        parts = key if type(key) is tuple else (key,)
-        marks = [at for at, part in enumerate(parts) if type(part) is object and id(part) in map(id, held)]
-        args = parts[: marks[0] if marks else len(parts) // (1 + typed)]
-        count = (len(parts) - 1 - len(args) * (1 + typed)) // (2 + typed) if marks else 0
-        pairs = parts[len(args) + 1 :][: 2 * count]
-        kwargs = dict(zip(pairs[::2], pairs[1::2], strict=True))
-        calls.append((args, kwargs, function(*args, **kwargs)))
-    return calls
-
-
-def reduce_with_cache(function: Any, calls: list[Any]) -> Reduced:
-    """A cached function often holds the program's one instance of something, so it keeps its results."""
-    results: list[Any] = []
-    arguments = function.__wrapped__, function.cache_parameters(), results
-    return _make_cached, arguments, (calls, results), None, None, _fill_cache
-
-
-def _make_cached(inner: Any, parameters: dict[str, Any], results: list[Any]) -> Any:
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return results.pop() if results else inner(*args, **kwargs)
-
-    return functools.update_wrapper(functools.lru_cache(**parameters)(call), inner)
-
-
-def _fill_cache(function: Any, state: tuple[list[Any], list[Any]]) -> None:
-    calls, results = state
-    for args, kwargs, result in calls:
-        results.append(result)
-        function(*args, **kwargs)
-        results.clear()
 
 
 class _Missing:

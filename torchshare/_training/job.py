@@ -30,12 +30,12 @@ from .._channels.connections import read_to_load
 from .._pickling import ATOMS, Reduced
 from .._pickling import message as _message
 from .._pickling.by_value import ByValue
-from .._pickling.closures import CachedFunction
+from .._pickling.closures import CachedFunction, calls_cached_by, reduce_with_cache
 from .._pickling.namespaces import global_names, has_name, is_module
 from .._pickling.trial import Trial
 from .._reducers import storage
 from .._system.shared_memory import SharedBytes, SharedLog, SharedValue
-from . import inheritance, optimizers
+from . import inheritance, optimizers, settings
 from .changes import Changes, Watched
 from .reach import Reach
 from .schedule import ScheduleMemory
@@ -129,7 +129,7 @@ class _JobRules(ByValue):
         if id(obj) in self._by_name:
             return _global_of, self._by_name[id(obj)]
         if type(obj) is CachedFunction and (calls := self._cache_to_send(obj)):
-            return inheritance.reduce_with_cache(obj, calls)
+            return reduce_with_cache(obj, calls)
         if not issubclass(type(obj), _WATCHED):
             return super().override(obj)
         self.sent.add(id(obj))
@@ -140,7 +140,7 @@ class _JobRules(ByValue):
         is_global = has_name(function) and "." not in function.__qualname__
         if not (self._caches and is_global and self._reach.is_own_definition(function)):
             return []
-        calls = inheritance.calls_cached_by(function)
+        calls = calls_cached_by(function)
         trial = Trial(_message.current(), _JobRules(self._reach, self._by_name, caches=False))
         return [call for call in calls if trial.failure_of(call) is None]
 
@@ -267,7 +267,7 @@ class JobOnRequest:
 
 def receive_job(connection: Connection) -> Job:
     tell(connection, WantsJob())
-    inheritance.adopt_environment(pickle.loads(read_to_load(connection)))
+    settings.adopt_environment(pickle.loads(read_to_load(connection)))
     return pickle.loads(read_to_load(connection))
 
 

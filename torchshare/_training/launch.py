@@ -17,11 +17,11 @@ from .changes import ParentSide, Watched
 from .crew import Crew
 from .foreign_optimizers import parameters_of
 from .hosts import Hosts
-from .inheritance import GlobalHooks, TorchSettings
 from .job import Job
 from .monitor import Monitor, Run
 from .reach import Reach
 from .schedule import ParentSchedule, ScheduleMemory
+from .settings import GlobalHooks, TorchSettings
 from .sharing import (
     Contents,
     can_share,

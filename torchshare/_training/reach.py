@@ -273,7 +273,7 @@ def walk(roots: Iterable[Item], within: Callable[[str, Any], Iterable[Item]]) ->
 def path_to(target: Any, roots: Mapping[str, Any]) -> str:
     """How the program would name an object that the roots reach, for an error message."""
     for (_, name), steps, _ in routes_to([target], roots, Reach(roots)):
-        return name + "".join(steps)
+        return (name + "".join(steps)).rpartition("<locals>.")[2]  # a closure's variable goes by its name
     return f"a {type(target).__name__}"
 
 
