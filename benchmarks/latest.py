@@ -81,7 +81,8 @@ class _Rig:
     def read(self) -> Figures:
         for pipe in self._pipes:
             pipe.send(self._version)
-        return [pipe.recv() for pipe in self._pipes][0]  # noqa: RUF015
+        first, *_ = (pipe.recv() for pipe in self._pipes)
+        return first
 
 
 def costs(way: Way, layers: int, versions: int) -> Figures:
@@ -159,21 +160,35 @@ def cases(settings: Settings) -> list[Case]:
     importlib.import_module("torch._dynamo")  # The first optimizer would import it, which takes a second.
     layers, versions, rollouts = (2, 6, 3) if settings.quick else (100, 36, 200)
     ways = {"lock": Locked, "torchshare": _latest}
-    goals = {"publish": 1, "refresh": 3, "unchanged": 2}
+    goals = {
+        "publish": ("publishing", 1),
+        "refresh": ("getting a new version and reading each page", 3),
+        "unchanged": ("finding no new version", 2),
+    }
     return [
         Case(
             "costs",
             "New weights of 100 MiB",
             {peer: partial(costs, way, layers, versions) for peer, way in ways.items()},
-            [Ratio(step, ["lock"], "torchshare", f"{step}_seconds", at_least=n) for step, n in goals.items()],
+            [
+                Ratio(f"gain in {title}", ["lock"], "torchshare", f"{step}_seconds", at_least=least)
+                for step, (title, least) in goals.items()
+            ],
         ),
         Case(
             "readers",
             "Eight readers of 100 MiB",
             {peer: partial(memory, way, layers) for peer, way in ways.items()},
             [
-                Ratio("copies with a lock", ["lock"], "lock", "held_bytes", "model_bytes"),
-                Ratio("copies", ["torchshare"], "torchshare", "held_bytes", "model_bytes", at_most=3),
+                Ratio("copies held with a lock", ["lock"], "lock", "held_bytes", "model_bytes"),
+                Ratio(
+                    "copies held with `Latest`",
+                    ["torchshare"],
+                    "torchshare",
+                    "held_bytes",
+                    "model_bytes",
+                    at_most=3,
+                ),
             ],
             once=True,
         ),
@@ -183,7 +198,13 @@ def cases(settings: Settings) -> list[Case]:
             {"torchshare": partial(growth, *((1, 12) if settings.quick else (10, 1000)))},
             [
                 Ratio(
-                    "heap, over after 10", ["torchshare"], "torchshare", "late_bytes", "early_bytes", None, 1
+                    "heap, over that after 10",
+                    ["torchshare"],
+                    "torchshare",
+                    "late_bytes",
+                    "early_bytes",
+                    None,
+                    1,
                 )
             ],
             once=True,

@@ -27,6 +27,7 @@ SUITES = {
     "queue": "queue",
     "overheads": "transport.overheads",
     "rows": "rows",
+    "latest": "latest",
     "data": "frozen",
     "hogwild": "training",
 }

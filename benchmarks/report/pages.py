@@ -135,6 +135,7 @@ PARTS: dict[str, Callable[[Results], list[str]]] = {
     "queue": queue,
     "rows": rows,
     "frozen": frozen,
+    "latest": lambda results: [_ratios(results, "latest")],
     "serving": lambda results: [_ratios(results, "data", "servers")],
     "hogwild": lambda results: [_ratios(results, "hogwild", "training")],
     "overheads": overheads,
