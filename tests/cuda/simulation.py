@@ -127,6 +127,11 @@ def _remove_torchs_counters(pid):
         path.unlink(missing_ok=True)
 
 
+def _renew_thread_pool(_=None):
+    """Torch renews this pool after a fork without a lock, so autograd's threads for two GPUs can abort on it."""
+    torch.set_num_threads(1)
+
+
 class _Peer(Peer):
     def kill(self):
         super().kill()
@@ -138,6 +143,7 @@ def peer(**environment):
     assert not _driver.started()
     result = _Peer("fork")
     result.call(lambda _: os.environ.update(environment))
+    result.call(_renew_thread_pool)
     return result
 
 
@@ -147,6 +153,7 @@ def in_child(function, *args, **kwargs):
     def run():
         try:
             os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+            _renew_thread_pool()
             driver()
             function(*args, **kwargs)
             settle()
