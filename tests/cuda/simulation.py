@@ -12,6 +12,7 @@ import os
 import re
 import subprocess
 import sys
+import threading
 import traceback
 from pathlib import Path
 
@@ -95,6 +96,9 @@ def trace():
 
 def held(_=None):
     """What this process holds of the simulated GPUs. Each handle is a descriptor too."""
+    for thread in threading.enumerate():
+        if thread.name == "torchshare answer" and thread.is_alive():
+            thread.join()  # It closes its descriptor only after the receiver has it.
     settle()
     with os.scandir("/proc/self/fd") as entries:
         descriptors = sum("simulated-gpu" in os.readlink(entry) for entry in entries if os.path.exists(entry))
@@ -128,7 +132,7 @@ def _remove_torchs_counters(pid):
 
 
 def _renew_thread_pool(_=None):
-    """Torch renews this pool after a fork without a lock, so autograd's threads for two GPUs can abort on it."""
+    """After a fork torch renews this pool without a lock, and autograd's threads for two GPUs race."""
     torch.set_num_threads(1)
 
 
