@@ -128,3 +128,12 @@ def test_what_cannot_be_frozen_is_named():
             freeze(MATRIX[:2].asformat(form))
     with pytest.raises(TorchShareError, match=r"cannot pickle this Series: .*lock"):
         freeze(pd.Series([threading.Lock()]))
+
+
+@needs_heap
+def test_a_slice_of_an_arrow_table_takes_no_more_than_its_rows():
+    numbers = np.arange(200_000)
+    part = pa.table({"number": numbers, "word": numbers.astype(str)}).slice(70_000, 10)
+    before = settled().used_bytes
+    frozen = freeze(part)
+    assert frozen.equals(part) and settled().used_bytes - before < 10_000

@@ -132,3 +132,10 @@ def test_a_damaged_matrix_is_named(offsets, columns, cause):
     matrix = torch.sparse_csr_tensor(offsets, columns, [1.0, 2], (2, 2), check_invariants=False)
     with pytest.raises(TorchShareError, match=f"damaged.*{cause}"):
         load(TensorDataset(matrix), [0, 1])
+
+
+@pytest.mark.filterwarnings("ignore:indexing with dtype torch.uint8")
+def test_a_mask_of_bytes_picks_the_same_rows_of_every_tensor():
+    data = TensorDataset(torch.eye(4).to_sparse_csr(), torch.eye(4))
+    sparse, dense = data[torch.tensor([1, 0, 1, 0], dtype=torch.uint8)]
+    assert torch.equal(sparse.to_dense(), dense) and len(dense) == 2

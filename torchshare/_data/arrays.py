@@ -15,9 +15,12 @@ from typing import Any
 
 import numpy
 
+from .._pickling.message import Message, Rules
+from .._pickling.pickler import Pickler, dump
 from .._reducers import frozen
 from .._system import interrupts, progress
 from ..errors import TorchShareError
+from . import items
 
 _ALIGNMENT = 64
 _PIECE_BYTES = 1 << 22
@@ -56,16 +59,16 @@ def freeze_array(array: numpy.ndarray) -> numpy.ndarray:
 def freeze_object(data: Any) -> Any:
     if _is_instance(data, "scipy.sparse", "spmatrix") or _is_instance(data, "scipy.sparse", "sparray"):
         data = _ready_to_read(data)
-    file = io.BytesIO()
-    splitter = _Splitter(file)
+    file, message = io.BytesIO(), Message(items.ROUTE._replace(remote=False))
+    message.rules = rules = _Splitting()
     try:
-        splitter.dump(data)
+        dump(data, message, Pickler(file, message), file)
     except (pickle.PicklingError, TypeError, AttributeError) as error:
         interrupts.reraise(error)
         raise TorchShareError(f"freeze() cannot pickle this {type(data).__name__}: {error}") from error
     file.seek(0)
     joiner = _Joiner(file)
-    joiner.parts = _freeze_parts(splitter.parts)
+    joiner.parts = _freeze_parts(rules.parts)
     return joiner.load()
 
 
@@ -87,14 +90,15 @@ def _part(place: int) -> Any:
     raise pickle.UnpicklingError("This pickle can be loaded only together with its parts.")
 
 
-class _Splitter(pickle.Pickler):
-    """Pickles an object without its arrays and Arrow buffers, which it collects in `parts`."""
+class _Splitting(Rules):
+    """The rules that leave out an object's arrays and Arrow buffers, and collect them in `parts`."""
 
-    def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+    protocol = pickle.HIGHEST_PROTOCOL
+
+    def __init__(self) -> None:
         self.parts: list[Any] = []
 
-    def reducer_override(self, obj: Any) -> Any:
+    def override(self, obj: Any) -> Any:
         obj = obj.view(numpy.ndarray) if type(obj) is numpy.memmap else obj
         is_array = type(obj) in frozen.ARRAY_CLASSES and not obj.dtype.hasobject
         if is_array or _is_instance(obj, "pyarrow", "Buffer"):
@@ -102,7 +106,15 @@ class _Splitter(pickle.Pickler):
             return _part, (len(self.parts) - 1,)
         if _is_instance(obj, "pandas.core.arrays.arrow", "ArrowExtensionArray"):
             return frozen.reduce_arrow_column(obj)
+        if _is_instance(obj, "pyarrow", "Array") and _is_small_slice(obj):
+            return sys.modules["pyarrow"].concat_arrays([obj]).__reduce__()
         return NotImplemented
+
+
+def _is_small_slice(array: Any) -> bool:
+    """A slice of an Arrow array pickles with all of its parent's buffers."""
+    size = sum(each.size for each in array.buffers() if each is not None and not _is_frozen(each))
+    return size > _ALIGNMENT**2 and size > 2 * array.nbytes
 
 
 class _Joiner(pickle.Unpickler):

@@ -114,7 +114,8 @@ def indexed(tensor: Tensor, index: Any) -> Tensor:
     """`tensor[index]`, where a sparse tensor also takes several rows. A CSR matrix gives CSR, others COO."""
     if getattr(tensor, "layout", None) not in SPARSE or not gather.is_several(index):
         return tensor[index]
-    picks = gather.resolve(index, tensor.shape[0])
+    is_mask = str(getattr(index, "dtype", "")).endswith("uint8")  # as it is for a dense tensor
+    picks = gather.resolve(index != 0 if is_mask else index, tensor.shape[0])
     if tensor.layout is torch.sparse_csr and is_ordinary(tensor) and _is_matrix(tensor):
         return gather.csr_rows(_csr_matrix(tensor), picks)
     return tensor.to_sparse_coo().index_select(0, torch.from_numpy(gather.unpack(picks)).to(tensor.device))

@@ -1,6 +1,7 @@
 """Which bytes of which file lie behind an address, as /proc tells it."""
 
 import bisect
+import os
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +13,8 @@ class FilePosition(NamedTuple):
     inode: int
     offset: int
     shared: bool  # Writes reach the file, and so every other process that has mapped it as shared.
+    writable: bool
+    path: str  # It ends in " (deleted)" if the file no longer has that name.
 
 
 class Mappings:
@@ -25,8 +28,11 @@ class Mappings:
         place = bisect.bisect(self._lines, address, key=lambda line: int(line.partition(b"-")[0], 16))
         if place == 0:
             return None
-        span, access, offset, device, inode, *_ = self._lines[place - 1].split()
+        span, access, offset, device, inode, *path = self._lines[place - 1].split(None, 5)
         start, end = (int(bound, 16) for bound in span.split(b"-"))
         if address >= end or not int(inode):
             return None
-        return FilePosition(device, int(inode), int(offset, 16) + address - start, access.endswith(b"s"))
+        at = int(offset, 16) + address - start
+        return FilePosition(
+            device, int(inode), at, b"s" in access, b"w" in access, os.fsdecode(b"".join(path))
+        )

@@ -102,3 +102,33 @@ def test_strings(column):
 def test_what_does_not_fit_is_named(column, error, cause):
     with pytest.raises(error, match=f"Column 0.*{cause}"):
         Rows(column)
+
+
+@pytest.mark.parametrize("make", [list, lambda ids: pandas.Series(ids, dtype=object)])
+def test_ids_of_64_bits_stay_exact(make):
+    ids = [5, 2**63 + 12345]
+    assert Rows(make(ids))[:][0].tolist() == ids
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        pandas.DataFrame,
+        pyarrow.table,
+        pyarrow.record_batch,
+        lambda named: pandas.DataFrame(
+            {k: pandas.arrays.SparseArray(v, fill_value=0) for k, v in named.items()}
+        ),
+        lambda named: [list(row) for row in zip(*named.values(), strict=True)],
+    ],
+)
+def test_integers_beside_floats_are_never_rounded(make):
+    (exact,) = Rows(make({"id": [2**53, 1], "x": [0.5, 1.0]}), layout=torch.strided)[:]
+    assert exact.tolist() == [[2**53, 0.5], [1, 1]]
+    with pytest.raises(ValueError, match="integers that float64 would round"):
+        Rows(make({"id": [2**53 + 1, 1], "x": [0.5, 1.0]}))
+
+
+def test_a_null_in_an_arrow_table_is_named():
+    with pytest.raises(ValueError, match="at 'y', has a missing value in row 1"):
+        Rows(pyarrow.table({"y": [1, None]}))

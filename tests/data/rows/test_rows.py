@@ -20,7 +20,7 @@ from torch.utils.data import (
 )
 
 import torchshare
-from tests.support import TIMEOUT, buffers, needs_heap, settled
+from tests.support import TIMEOUT, buffers, needs_heap, run_script, settled
 from torchshare import Rows
 from torchshare._sparse import gather
 
@@ -228,6 +228,20 @@ def test_files_hold_the_data(peer, sent):
     file.seek(0)
     for loaded in pickle.loads(pickle.dumps(data)), torch.load(file, weights_only=False):
         assert loaded[:][0].is_sparse and rows_in([peer.echo(loaded)[:]]) == list(range(50))
+
+
+def test_a_file_loads_without_torchshare_as_a_data_set_with_the_same_samples(tmp_path):
+    columns = {"x": torch.eye(3).to_sparse(), "id": torch.arange(3).to(torch.uint16), "word": list("abc")}
+    data = torchshare.Rows(columns, layout=torch.strided)
+    assert pickle.loads(pickle.dumps(data))[1]["x"].tolist() == [0, 1, 0]
+    torch.save(data, tmp_path / "rows.pt")
+    code = """
+        import sys, torch
+        sys.modules["torchshare"] = None
+        data = torch.load(sys.argv[1], weights_only=False)
+        print(len(data), data[1]["x"].to_dense().tolist(), data[1]["id"].item(), data[1]["word"])
+    """
+    assert run_script(code, tmp_path / "rows.pt").stdout == "3 [0.0, 1.0, 0.0] 1 b\n"
 
 
 def read_shard(worker, data):

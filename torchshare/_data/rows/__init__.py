@@ -1,17 +1,19 @@
 """`Rows`: a data set of matrices and tables, whose batches are gathered at once.
 
 `columns.py` and `mapped.py` have the kinds of column. `reading.py` turns the user's objects into them, and
-`matrices.py` checks and orders the sparse ones.
+`matrices.py` checks and orders the sparse ones. `saving.py` writes them to a file.
 """
 
+import copy
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch.utils.data import Dataset
 
+from ..._pickling import message
 from ..._sparse import gather
-from . import reading
+from . import reading, saving
 from .columns import LAYOUTS
 
 
@@ -65,6 +67,28 @@ class Rows(Dataset[Any]):
     def __repr__(self) -> str:
         return f"<{type(self).__name__}: {self._length:,} rows of {len(self._columns)} columns>"
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if type(self) is not Rows or message.thread.message is not None or vars(self).keys() != _ATTRIBUTES:
+            return super().__reduce_ex__(protocol)
+        return saving.reduce_rows(self._columns, lambda parts: self._named(parts, tuple))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_columns" in state:
+            vars(self).update(state)
+        else:
+            columns, layout = saving.arguments_of(state)
+            Rows.__init__(self, *columns, layout=layout)
+
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        memo[id(self)] = twin = object.__new__(type(self))
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
+
     def _torchshare_batch(self, rows: Any) -> Any:
         """What a DataLoader with the default `collate_fn` delivers, or None if it has to collate samples.
 
@@ -81,3 +105,4 @@ class Rows(Dataset[Any]):
 
 
 _GET = Rows.__getitem__
+_ATTRIBUTES = {"_names", "_columns", "_length"}

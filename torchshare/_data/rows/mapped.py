@@ -11,6 +11,7 @@ from torch import Tensor
 from ..._pickling.kinds import registered
 from ..._sparse import gather
 from ..._sparse.collate import batch_maker
+from ..._system.mappings import Mappings
 from ...errors import TorchShareError
 from .columns import Column, Dense, address, like
 
@@ -54,12 +55,8 @@ def _is_still_named(whole: Any) -> bool:
     """Whether the memmap's name still leads to the file that it maps. Only Linux tells of a replaced file."""
     if not os.path.exists("/proc/self/maps"):
         return os.path.exists(whole.filename)
-    with open("/proc/self/maps", errors="surrogateescape") as maps:
-        for line in maps:
-            start, end = (int(number, 16) for number in line.split(None, 1)[0].split("-"))
-            if start <= address(whole) < end:
-                return line.rstrip("\n").split(None, 5)[5] == os.path.realpath(whole.filename)
-    return False
+    position = Mappings().position_of(address(whole))
+    return position is not None and position.path == os.path.realpath(whole.filename)
 
 
 def _identity(path: Any) -> tuple[int, int]:

@@ -2,7 +2,7 @@
 
 import reprlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy
@@ -21,8 +21,13 @@ def read(value: Any, label: str, layout: torch.layout) -> Column:
     pandas, torch_sparse = sys.modules.get("pandas"), sys.modules.get("torch_sparse")
     if pandas and isinstance(value, pandas.DataFrame):
         if not _is_sparse_frame(value, pandas):
-            return _of_frame(value, label)
+            return _of_table(value.items(), len(value), label)
+        stored = [(_at(label, name), series.array.sp_values) for name, series in value.items()]
         value = value.sparse.to_coo()
+        for own, part in stored:
+            _refuse_rounding(part, value.dtype, own)
+    if (arrow := sys.modules.get("pyarrow")) and isinstance(value, arrow.Table | arrow.RecordBatch):
+        return _of_table(zip(value.column_names, value.columns, strict=True), len(value), label)
     if torch_sparse and isinstance(value, torch_sparse.SparseTensor):
         value = value.to_torch_sparse_coo_tensor()
     if matrices.is_sparse(value):
@@ -61,21 +66,31 @@ def _is_sparse_frame(frame: Any, pandas: Any) -> bool:
     )
 
 
-def _of_frame(frame: Any, label: str) -> Dense:
-    """One table, of the dtype that NumPy gives the frame's columns together."""
-    labels = [f"{label}, at {name!r}," for name in frame.columns]
-    parts = [_as_array(series, own) for own, (_, series) in zip(labels, frame.items(), strict=True)]
-    for own, part in zip(labels, parts, strict=True):
+def _at(label: str, name: object) -> str:
+    return f"{label}, at {name!r},"
+
+
+def _of_table(named: Iterable[tuple[object, Any]], length: int, label: str) -> Dense:
+    """One table, of the dtype that NumPy gives its columns together."""
+    parts = [(_at(label, name), _as_array(each, _at(label, name))) for name, each in named]
+    for own, part in parts:
         if part.dtype.kind not in _NUMBERS or part.ndim > 1:
             raise TypeError(f"{own} has no single numbers. Drop it, or give it as a column of its own.")
-    table = numpy.empty(frame.shape, numpy.result_type(bool, *{part.dtype for part in parts}).name)
-    for own, part, target in zip(labels, parts, table.T, strict=True):
+    table = numpy.empty((length, len(parts)), numpy.result_type(bool, *{p.dtype for _, p in parts}).name)
+    for (own, part), target in zip(parts, table.T, strict=True):
+        _refuse_rounding(part, table.dtype, own)
         target[:] = part
-        if part.dtype.kind in "iu" and table.dtype.kind == "f" and (target.astype(part.dtype) != part).any():
-            raise ValueError(
-                f"{own} has integers that {table.dtype} would round. Make it a column of its own."
-            )
     return Dense(table, _torch_dtype(table.dtype, label))
+
+
+def _refuse_rounding(part: ndarray, dtype: numpy.dtype, label: str) -> None:
+    if part.dtype.kind in "iu" and dtype.kind in "fc":
+        with numpy.errstate(invalid="ignore"):
+            if (part.astype(dtype).real.astype(part.dtype) != part).any():
+                raise ValueError(
+                    f"{label} has integers that {dtype} would round. Make them a column of their own, with "
+                    "an integer dtype."
+                )
 
 
 def _as_array(value: Any, label: str) -> ndarray:
@@ -118,7 +133,16 @@ def _numbers_in(objects: ndarray, label: str) -> ndarray:
                 raise _unfit(label, row, item)
             if found.shape != shape:
                 raise ValueError(f"{label} has the shape {shape} in row 0, but {found.shape} in row {row}.")
-    return numpy.array(objects.tolist())
+    numbers = numpy.array(objects.tolist())
+    if numbers.dtype.kind in "fc" and (abs(numbers) >= 2**53).any():
+        # NumPy makes floats of integers that are mixed with floats, or that are on both sides of 2**63.
+        given = numpy.array(objects.tolist(), object)
+        whole = [int(item) for item in given.flat if isinstance(item, int | numpy.integer)]
+        if len(whole) == given.size and min(whole) >= 0:
+            return numpy.array(whole, numpy.uint64).reshape(given.shape)
+        for item in whole:
+            _refuse_rounding(numpy.array(item), numbers.dtype, label)
+    return numbers
 
 
 def _checked_strings(array: ndarray, label: str) -> Iterator[Any]:
