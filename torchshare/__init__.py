@@ -14,6 +14,7 @@ try:
     from ._heap.api import configure, empty, stats, trim
     from ._patches import install, uninstall
     from ._reducers.local import Local
+    from ._system import imports as _imports
     from .errors import MessageExpired, TorchShareError, TorchShareWarning, WorkerError
 
     install()
@@ -71,11 +72,12 @@ _HOMES = {
 
 def __getattr__(name: str) -> object:
     # These names are imported on first use, which keeps `import torchshare` fast.
-    if name in ("cuda", "distributed"):
-        return _importlib.import_module(f".{name}", __name__)
-    if name in _HOMES:
-        return getattr(_importlib.import_module(_HOMES[name], __name__), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name not in _HOMES and name not in ("cuda", "distributed"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    with _imports.lock:
+        module = _importlib.import_module(_HOMES.get(name, f".{name}"), __name__)
+    globals()[name] = value = getattr(module, name) if name in _HOMES else module
+    return value
 
 
 def __dir__() -> list[str]:

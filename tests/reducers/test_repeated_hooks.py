@@ -4,6 +4,7 @@ import functools
 import pickle
 from multiprocessing.reduction import ForkingPickler
 
+import numpy
 import pytest
 import torch
 
@@ -39,6 +40,9 @@ class Scale:
 SCALERS = {
     "closure": scaled,
     "tensor in a closure": lambda factor: scaled(torch.tensor(float(factor))),
+    "dict": lambda factor: (lambda options: lambda grad: grad * options["by"])({"by": factor}),
+    "list": lambda factor: (lambda factors: lambda grad: grad * factors[0])([factor]),
+    "array": lambda factor: (lambda array: lambda grad: grad * array.item())(numpy.array([factor])),
     "default": lambda factor: lambda grad, by=factor: grad * by,
     "partial": lambda factor: functools.partial(torch.mul, other=factor),
     "object": Scale,
@@ -71,10 +75,38 @@ def test_only_the_same_hook_is_replaced(kind):
     assert gradient(arrived(make(2), make(3)), make(3), make(2)) == 6
 
 
-def test_what_a_hook_has_recorded_is_no_setting():
-    hook = recording()
+def counting():
+    calls = 0
+
+    def hook(grad):
+        nonlocal calls
+        calls += 1
+        return grad * 2
+
+    return hook
+
+
+class Counting:
+    def __init__(self):
+        self.calls, self.sums = 0, {"all": 0}
+
+    def __call__(self, grad):
+        self.calls += 1
+        self.sums["all"] += float(grad)
+        return grad * 2
+
+
+@pytest.mark.parametrize("make", [recording, counting, Counting, lambda: Counting().__call__])
+def test_what_a_hook_has_recorded_is_no_setting(make):
+    hook = make()
     hook(1)
-    assert gradient(arrived(hook), recording()) == 2
+    assert gradient(arrived(hook), make()) == 2
+
+
+def test_a_lambda_that_is_written_out_again_is_the_same_hook():
+    parameter = arrived(lambda grad: grad * 2)
+    assert gradient(parameter, lambda grad: grad * 2) == 2
+    assert gradient(arrived(lambda grad: grad * 2), lambda grad: grad * 3) == 6
 
 
 def test_the_order_is_the_senders_unless_the_receiver_gives_another():

@@ -1,7 +1,7 @@
 """OpenMP across forks that happen before the import, or that Python does not see."""
 
 from tests.compat.scenarios import run_scenarios
-from tests.support import needs_heap
+from tests.support import needs_heap, run_script
 
 PARALLEL = """
         import ctypes
@@ -76,3 +76,24 @@ def test_without_the_extension_a_child_that_was_forked_from_c_can_fork_again():
         parallel()
         in_fork_from_c(lambda: in_fork(int))
     """)
+
+
+def test_a_fork_waits_for_a_public_name_that_another_thread_is_importing():
+    code = """
+        import multiprocessing, sys, threading, time, torchshare
+
+        class Slow:
+            def find_spec(self, name, *_):
+                if name == "torchshare._data.sequence":
+                    importing.set()
+                    time.sleep(0.3)
+
+        importing = threading.Event()
+        sys.meta_path.insert(0, Slow())
+        threading.Thread(target=lambda: torchshare.freeze).start()
+        assert importing.wait(30)
+        child = multiprocessing.get_context("fork").Process(target=lambda: print(torchshare.freeze([7])[0]))
+        child.start()
+        child.join()
+    """
+    assert run_script(code).stdout == "7\n"

@@ -2,13 +2,16 @@
 
 import ast
 import functools
+import gc
 import signal
 import sys
 
+import numpy
 import pytest
 import torch
 
-from tests.support import ROOT
+import torchshare
+from tests.support import ROOT, needs_heap
 from torchshare._system import interrupts
 
 
@@ -24,6 +27,20 @@ def replaces_itself(*_):
 def deletes_its_arguments(number, frame):
     del number, frame
     raise TimeoutError
+
+
+def closure_that_deletes_its_arguments(text):
+    def handler(number, frame):
+        del number, frame
+        raise TimeoutError(text)
+
+    return handler
+
+
+class Forgetful:
+    def __call__(self, number, frame):
+        del number, frame
+        raise TimeoutError
 
 
 class Watchdog:
@@ -47,6 +64,9 @@ def handle():
         plain,
         replaces_itself,
         deletes_its_arguments,
+        closure_that_deletes_its_arguments("slow"),
+        functools.partial(deletes_its_arguments),
+        Forgetful(),
         Watchdog(),
         functools.partial(Watchdog().fire, "slow"),
         torch.no_grad()(plain),
@@ -81,4 +101,17 @@ def test_the_package_suppresses_no_class_that_a_handler_is_likely_to_raise():
         and ast.unparse(node.func) == "contextlib.suppress"
         and {"Exception", "BaseException", "OSError", "RuntimeError"} & set(map(ast.unparse, node.args))
     ]
+    assert calls == []
+
+
+@needs_heap
+@pytest.mark.parametrize("make", [torchshare.freeze, torchshare.Latest, lambda _: torchshare.Local(list)])
+def test_dropping_a_result_runs_no_python_code_in_which_a_handlers_exception_would_be_lost(make):
+    kept, calls = [make(numpy.ones(3))], []
+    gc.collect()
+    sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code.co_qualname))
+    try:
+        kept.clear()
+    finally:
+        sys.setprofile(None)
     assert calls == []

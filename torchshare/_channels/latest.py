@@ -8,7 +8,6 @@ kill as any other. A reader maps the block copy-on-write, and loads the pickle o
 from __future__ import annotations
 
 import operator
-import weakref
 from multiprocessing.reduction import ForkingPickler
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
@@ -17,6 +16,7 @@ from .._pickling import Reduced
 from .._pickling.message import Message, current
 from .._system import forks
 from .._system.extension import native
+from .._system.weak import WeakValues
 from ..errors import TorchShareError
 from . import loading, versions
 from .filed_latest import InFile
@@ -41,6 +41,11 @@ class _InHeap:
         self.version, self.wait = self._queue.version, self._queue.wait_for_version
 
     def publish(self, message: Message, parts: list[tuple[int, int, int]]) -> int:
+        if message.pins and any(hold.heap is not self.hold.heap for hold in message.pins.holds()):
+            raise TorchShareError(
+                "This value holds a queue or a Latest of another program, which could end before the version "
+                "does. Leave it out, and give it a name of its own with per_host()."
+            )
         # The block's ticket and then its length go after the pickle's end, where the loader does not look.
         ticket = message.issue(self.hold.heap.gather(parts)) if parts else b""
         message.data += ticket + bytes([len(ticket)])
@@ -73,7 +78,8 @@ class Latest(Generic[_T]):
         self._versions: Any = place if isinstance(place, InFile) else _InHeap(place)
         self._newest = self._versions.version
         self._loaded: tuple[int, Any] = _NOTHING
-        _alive.add(self)
+        self._old = versions.Leftovers()
+        _alive[id(self)] = self
 
     def publish(self, value: _T) -> int:
         """Make a copy of `value` the newest version, and return its number.
@@ -98,9 +104,11 @@ class Latest(Generic[_T]):
 
     def _load(self) -> _T:
         version, data, private, _holds = self._versions.read()
+        private = None if private is None else memoryview(private)
         value = versions.load(data, private)
         if version > self._loaded[0]:  # Another thread may have been faster.
             self._loaded = version, value
+            self._old.collect_before(private)
         return self._loaded[1]
 
     @property
@@ -132,8 +140,8 @@ class Latest(Generic[_T]):
         return latest
 
 
-_OWN_ATTRIBUTES = "_versions", "_newest", "_loaded", "__orig_class__"
-_alive: weakref.WeakSet[Latest[Any]] = weakref.WeakSet()
+_OWN_ATTRIBUTES = "_versions", "_newest", "_loaded", "_old", "__orig_class__"
+_alive: WeakValues[Latest[Any]] = WeakValues()
 
 
 def _reduce_latest(latest: Latest[Any]) -> Reduced:
@@ -146,7 +154,7 @@ def _reduce_latest(latest: Latest[Any]) -> Reduced:
 
 def _forget_parents_values() -> None:
     """A forked child loads its own, since the parent may have written to the value that it had got."""
-    for latest in list(_alive):
+    for latest in _alive.values():
         latest._loaded = _NOTHING
 
 

@@ -1,7 +1,9 @@
 """A version of a torchshare.Latest: a pickle, and one run of bytes with all of its storages and arrays."""
 
+import gc
 import pickle
 import threading
+import weakref
 from typing import Any
 
 import numpy
@@ -16,6 +18,7 @@ from .sending import encode
 
 _ALIGNMENT = 64
 _SMALLEST_ARRAY = 4 << 10  # A smaller one stays in the pickle.
+_LEAST_TO_COLLECT = 8 << 20  # A full collection takes tens of milliseconds.
 
 
 class Packing:
@@ -99,3 +102,28 @@ def make_array(shape: tuple[int, ...], dtype: Any, offset: int, strides: tuple[i
 
 def make_frozen(ticket: bytes, strategy: str) -> frozen.Memory:
     return frozen.make_memory(storage.make_storage(ticket), strategy)
+
+
+class Leftovers:
+    """Frees a reader's old versions that only a reference cycle keeps, as in a model with `parametrize`.
+
+    Python's collector counts objects and not bytes, so by itself it would let hundreds of them pile up.
+    """
+
+    def __init__(self) -> None:
+        self._loaded: list[tuple[weakref.ref[memoryview], int]] = []  # the bytes of each, and their number
+        self._in_use = 0  # the bytes that the last collection has left
+
+    def collect_before(self, newest: memoryview | None) -> None:
+        # The caller may still have the last version in a variable, so that one does not count yet.
+        left = self._bytes_left()
+        self._in_use = min(self._in_use, left)
+        if left > max(_LEAST_TO_COLLECT, self._in_use * 3 // 2):
+            gc.collect()
+            self._in_use = self._bytes_left()
+        if newest is not None:
+            self._loaded.append((weakref.ref(newest), newest.nbytes))
+
+    def _bytes_left(self) -> int:
+        self._loaded[:-1] = older = [each for each in self._loaded[:-1] if each[0]() is not None]
+        return sum(length for _, length in older)

@@ -11,12 +11,12 @@ message. So sending a model costs one exchange for each allocation, not one for 
 import itertools
 import os
 import struct
-import weakref
 from typing import NamedTuple
 
 from .._pickling import Reduced
 from .._pickling.message import SKIPPED, Message, current
 from .._system import forks, handover, interrupts
+from .._system.weak import WeakValues
 from ..errors import MessageExpired, TorchShareError
 from . import driver
 
@@ -53,7 +53,7 @@ class Allocation:
         return _arrive, (Ticket(_name, number, self.id, gpu, self.size),)
 
 
-_objects: weakref.WeakValueDictionary[bytes, Allocation] = weakref.WeakValueDictionary()
+_objects: WeakValues[Allocation] = WeakValues()
 _unread: dict[int, Allocation] = {}
 _numbers = itertools.count()
 _name = ""
@@ -87,7 +87,7 @@ def renew(allocation: Allocation) -> None:
 
     The next look-up gives another `Allocation` object, which the pickler's memo does not know.
     """
-    _objects.pop(allocation.id, None)
+    _objects.pop(allocation.id)
 
 
 def _object_for(mapped: driver.Mapped) -> Allocation:

@@ -9,7 +9,7 @@ import torch
 
 from .._compat import probes
 from .._compat.cuda import is_in_bad_fork
-from .._system import forks
+from .._system import forks, interrupts
 from .._system.extension import missing
 from .._system.extension import native as compiled
 from ..errors import TorchShareError
@@ -73,11 +73,10 @@ def started() -> bool:
     if _forked or torch.cuda.is_initialized():
         return True
     # torch.cuda.is_available() and other libraries start the driver without torch taking note.
-    try:
+    with interrupts.suppress(OSError, AttributeError):  # not loaded, or not Linux
         library = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
-    except (OSError, AttributeError):  # not loaded, or not Linux
-        return False
-    return library.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0
+        return library.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0
+    return False
 
 
 def devices() -> list[Device]:

@@ -10,7 +10,6 @@ import gc
 import mmap
 import os
 import sys
-import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,6 +19,7 @@ from torch import Tensor, UntypedStorage
 
 from .._compat import storages as torch_storages
 from .._system import forks, interrupts
+from .._system.weak import WeakValues
 from . import storages
 
 _HEADER_BYTES = 64  # Torch's file_system strategy keeps a reference count before the data.
@@ -27,7 +27,7 @@ _PRESENT_OR_SWAPPED, _OF_A_FILE = 3 << 62, 1 << 61  # the bits of an entry of /p
 _ENTRY_BYTES = 8
 _PAGES_AT_ONCE = 1 << 15
 
-_alive: weakref.WeakSet["PrivatePages"] = weakref.WeakSet()
+_alive: WeakValues["PrivatePages"] = WeakValues()
 
 
 class PrivatePages:
@@ -37,7 +37,7 @@ class PrivatePages:
         self._storage = storage
         self._bytes = numpy.frombuffer(buffer, numpy.uint8, storage.nbytes())
         self.address: int = self._bytes.__array_interface__["data"][0]
-        _alive.add(self)
+        _alive[id(self)] = self
 
     def written(self, pagemap: int) -> Iterator[slice]:
         """Yields each page whose bytes differ from the shared ones."""
@@ -86,10 +86,14 @@ def _copied_pages(pagemap: int, address: int, length: int) -> Iterator[int]:
 
 
 def _forget_parents_writes() -> None:
-    if not _alive or torch_storages.swap is None or not os.access("/proc/self/pagemap", os.R_OK):
+    if (
+        not (alive := _alive.values())
+        or torch_storages.swap is None
+        or not os.access("/proc/self/pagemap", os.R_OK)
+    ):
         return
     with open("/proc/self/pagemap", "rb", 0) as pagemap:
-        written = {pages: parts for pages in list(_alive) if (parts := list(pages.written(pagemap.fileno())))}
+        written = {pages: parts for pages in alive if (parts := list(pages.written(pagemap.fileno())))}
     for storage in _dense_storages() if written else ():
         if any(pages.holds(storage) for pages in written):
             # This is not clone(), which uses OpenMP, and may hang in a forked child.

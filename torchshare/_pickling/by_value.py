@@ -12,18 +12,21 @@ may have been forked before the global was defined.
 
 import importlib
 import io
+import math
+import os
 import pickle
 import sys
 import types
-import weakref
+import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import cloudpickle
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from .._compat.layouts import buffers
 from .._system import interrupts
+from .._system.weak import WeakValues
 from . import ATOMS, Reduced, Reducer, closures, script
 from .kinds import registered
 from .message import Rules, current
@@ -46,7 +49,7 @@ _LARGEST_SPARE = 256 << 10
 
 _reduce_class = cloudpickle.Pickler(io.BytesIO()).reducer_override
 # The functions and classes that this process has made from a message, and whose state is not set yet.
-_unfinished: weakref.WeakSet[Any] = weakref.WeakSet()
+_unfinished: WeakValues[Any] = WeakValues()
 
 
 def is_definition(obj: object) -> bool:
@@ -60,6 +63,7 @@ class ByValue(Rules):
 
     def __init__(self) -> None:
         self._namespaces: dict[int, dict[str, Any]] = {}  # for globals that are no module's, by their id
+        self._stamps: dict[int, object] = {}  # those of the globals that were tried, by their id
 
     def sends_by_value(self, definition: Any) -> bool:
         return getattr(definition, "__module__", None) in script.MAIN or not has_name(definition)
@@ -92,15 +96,17 @@ class ByValue(Rules):
         if top_level and not self._is_light((attributes, function.__closure__)):
             return NotImplemented  # by name, as pickle sends it
         values, lacking = self._globals_of(function)
-        state = _FunctionState(attributes, values, lacking, list(submodules(function.__code__, values)))
+        stamps = {name: self._stamps.get(id(function.__globals__[name])) for name in values}
+        modules = list(submodules(function.__code__, values))
+        state = _FunctionState(attributes, values, stamps, lacking, modules)
         twin = (function.__qualname__, _likeness(function, top_level), top_level) if named else None
         home = self._home_of(function.__globals__)
         arguments = function.__code__, home, function.__name__, function.__closure__, twin
         return make_function, arguments, state, None, None, fill_function
 
     def _is_light(self, obj: object) -> bool:
-        scales = _Essentials()
-        return scales.weigh(obj) is None and not scales.would_move
+        scales = _Essentials(_LARGEST_SPARE)
+        return scales.failure_of(obj) is None and not scales.would_move
 
     def _globals_of(self, function: types.FunctionType) -> tuple[dict[str, Any], dict[str, str]]:
         """Returns the globals to send with the function, and the reason for each that cannot be sent."""
@@ -108,12 +114,17 @@ class ByValue(Rules):
         for name in global_names(function.__code__):
             if name in function.__globals__:
                 value = function.__globals__[name]
-                spare = script.defines(function.__globals__, name)
-                value, error = _as_spare(value) if spare else (value, _failure_of(value))
+                scales = _Essentials(
+                    _LARGEST_SPARE if script.defines(function.__globals__, name) else math.inf
+                )
+                error = scales.failure_of(value)
+                self._stamps[id(value)] = os.getpid(), id(value), scales.checksum
+                if error is None and scales.would_move and not is_plain(value):
+                    error = pickle.PicklingError("it holds tensors, and the receiver should have its own")
                 if error is None:
-                    values[name] = value
+                    values[name] = _Copy(value) if scales.would_move else value
                 elif self._needs_global(function, name):
-                    values[name] = function.__globals__[name]  # The pickler meets the error itself.
+                    values[name] = value  # The pickler meets the error itself.
                 else:
                     lacking[name] = f"{type(error).__name__}: {error}"
         return values, lacking
@@ -135,7 +146,7 @@ class ByValue(Rules):
     def _reduce_main_class(self, cls: type) -> Any:
         make, arguments, state, _, _, fill = _reduce_class(cls)
         may_have_it = not self.receiver_lacks(cls.__qualname__.partition(".")[0])
-        if may_have_it and _failure_of((arguments, state)) is not None:
+        if may_have_it and _Essentials().failure_of((arguments, state)) is not None:
             return NotImplemented  # by name, as pickle sends it
         return make_class, (cls.__qualname__, make, arguments), (fill, state), None, None, fill_class
 
@@ -195,13 +206,20 @@ class _Essentials(ByValue):
     That is a function's own globals, and what the receiver may have by name.
     """
 
-    would_move = False  # Whether a real send would move a tensor to shared memory.
-    _room: float = float("inf")
+    def __init__(self, room: float = math.inf) -> None:
+        """A trial fails as soon as it has more bytes than `room`. That is finite for a spare."""
+        super().__init__()
+        self._room = room
+        self.would_move = False  # Whether sending a spare would move a tensor to shared memory.
+        self.checksum = 0  # It differs once the object has changed.
 
-    def weigh(self, obj: object) -> Exception | None:
-        """Tries `obj`, and fails as soon as it is too large for a spare."""
-        self._room = _LARGEST_SPARE
-        return Trial(current(), self, write=lambda data: self._add(memoryview(data).nbytes)).failure_of(obj)
+    def failure_of(self, obj: object) -> Exception | None:
+        return Trial(current(), self, write=self._write).failure_of(obj)
+
+    def _write(self, data: Any) -> None:
+        data = pickle.PickleBuffer(data).raw()
+        self._add(data.nbytes)
+        self.checksum = zlib.crc32(data, self.checksum)
 
     def _add(self, count: int) -> None:
         self._room -= count
@@ -209,10 +227,12 @@ class _Essentials(ByValue):
             raise pickle.PicklingError("it is large, and the receiver should have its own")
 
     def override(self, obj: Any) -> Any:
+        if isinstance(obj, Tensor | UntypedStorage):  # A trial's bytes do not say which memory this is.
+            self.checksum = zlib.crc32(id(obj).to_bytes(8), self.checksum)
         if self._room <= _LARGEST_SPARE and isinstance(obj, Tensor) and obj.is_cpu and not obj.is_shared():
             self._add(sum(part.untyped_storage().nbytes() for part in buffers(obj)))
             self.would_move = True
-            return int, ()
+            return int, (0 if obj.is_inference() else obj._version,)
         return super().override(obj)
 
     def _is_light(self, obj: object) -> bool:
@@ -223,21 +243,6 @@ class _Essentials(ByValue):
 
     def _reduce_main_class(self, cls: type) -> Any:
         return NotImplemented
-
-
-def _failure_of(obj: object) -> Exception | None:
-    return Trial(current(), _Essentials()).failure_of(obj)
-
-
-def _as_spare(obj: object) -> tuple[Any, Exception | None]:
-    """Returns what to send for `obj`, and an error if it cannot go as a spare (else None)."""
-    scales = _Essentials()
-    error = scales.weigh(obj)
-    if error is not None or not scales.would_move:
-        return obj, error
-    if is_plain(obj):
-        return _Copy(obj), None
-    return None, pickle.PicklingError("it holds tensors, and the receiver should have its own")
 
 
 class _Copy:
@@ -253,6 +258,7 @@ class _Copy:
 class _FunctionState(NamedTuple):
     attributes: dict[str, Any]
     values: dict[str, Any]  # the values of the globals that the function uses
+    stamps: dict[str, object]  # see `fill_global`
     lacking: dict[str, str]  # the globals that could not be sent, and why
     submodules: list[str]
 
@@ -313,18 +319,19 @@ def make_function(
     function = types.FunctionType(
         code, globals_of(home) if isinstance(home, str) else home, name, None, closure
     )
-    _unfinished.add(function)
+    _unfinished[id(function)] = function
+    if twin is not None and twin[0].isidentifier():
+        _give_name(twin[0], function)
     return function
 
 
 def fill_function(function: types.FunctionType, state: _FunctionState) -> None:
     namespace = function.__globals__
-    if function in _unfinished:
-        _unfinished.discard(function)
+    if _unfinished.pop(id(function)) is not None:
         for name, value in state.attributes.items():
             setattr(function, name, value)
     for name, value in state.values.items():
-        fill_global(namespace, name, value)
+        fill_global(namespace, name, value, state.stamps[name])
     for module in state.submodules:
         with interrupts.suppress(ImportError):
             importlib.import_module(module)
@@ -344,16 +351,20 @@ def make_class(qualname: str, make: Any, arguments: Any) -> type:
     if isinstance(own, type) and not was_filled(globals_of("__main__"), qualname, own):
         return own
     cls = make(*arguments)
-    _unfinished.add(cls)
+    _unfinished[id(cls)] = cls
+    cls.__qualname__ = qualname
     if qualname.isidentifier():
-        # Put the class into `__main__`, so that pickle and torch.save can find it by name in this process.
-        for namespace in main_globals():
-            fill_global(namespace, qualname, cls)
+        _give_name(qualname, cls)
     return cls
 
 
+def _give_name(name: str, definition: Any) -> None:
+    """Put it into `__main__`, so that pickle and torch.save can find it by name in this process."""
+    for namespace in main_globals():
+        fill_global(namespace, name, definition)
+
+
 def fill_class(cls: type, state: tuple[Any, Any]) -> None:
-    if cls in _unfinished:
-        _unfinished.discard(cls)
+    if _unfinished.pop(id(cls)) is not None:
         fill, values = state
         fill(cls, values)

@@ -9,8 +9,9 @@ from typing import Any
 
 MAIN = ("__main__", "__mp_main__")
 _GLOBAL_ACCESS = {dis.opmap[name] for name in ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME")}
-# The globals that messages have filled in. It maps (id of the namespace, name) to the id of the value.
-_filled: dict[tuple[int, str], int] = {}
+# The globals that messages have filled in. It maps (id of the namespace, name) to the id of the value, and to
+# the sender's stamp for it.
+_filled: dict[tuple[int, str], tuple[int, object]] = {}
 _stand_ins: dict[str, dict[str, Any]] = {}  # globals for modules that cannot be imported here
 
 
@@ -82,15 +83,21 @@ def main_globals() -> tuple[dict[str, Any], dict[str, Any]]:
     return globals_of("__main__"), vars(sys.modules["__main__"])
 
 
-def fill_global(namespace: dict[str, Any], name: str, value: Any) -> None:
-    # The receiver's own value is never replaced. But a value that an earlier message filled in is replaced,
-    # so that it does not go stale.
-    if name not in namespace or was_filled(namespace, name, namespace[name]):
-        namespace[name] = value
-        if is_module(namespace):
-            _filled[id(namespace), name] = id(value)
+def fill_global(namespace: dict[str, Any], name: str, value: Any, stamp: object = None) -> None:
+    """The receiver's own value is never replaced.
+
+    One that an earlier message filled in is replaced if the sender's has changed since, which `stamp` tells.
+    Otherwise it stays, with whatever the receiver has done to it.
+    """
+    if name in namespace:
+        identity, earlier = _filled.get((id(namespace), name), (None, None))
+        if identity != id(namespace[name]) or (stamp is not None and stamp == earlier):
+            return
+    namespace[name] = value
+    if is_module(namespace):
+        _filled[id(namespace), name] = id(value), stamp
 
 
 def was_filled(namespace: dict[str, Any], name: str, value: object) -> bool:
     """Whether an earlier message put `value` there."""
-    return _filled.get((id(namespace), name)) == id(value)
+    return _filled.get((id(namespace), name), (None,))[0] == id(value)

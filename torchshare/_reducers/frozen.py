@@ -6,7 +6,6 @@ stays in the process that made it. Any other process, a forked child too, sees t
 
 import functools
 import sys
-import weakref
 from typing import Any
 
 import numpy
@@ -18,17 +17,18 @@ from .._heap import api, storages
 from .._heap.private_pages import PrivatePages
 from .._pickling import Reduced
 from .._pickling.kinds import registered
-from .._pickling.message import current
+from .._pickling.message import SKIPPED, current
 from .._system import forks
+from .._system.weak import WeakValues
 
 # An array of these classes is nothing but its data, so a view describes it in full.
 ARRAY_CLASSES = (numpy.ndarray, numpy.recarray, numpy.matrix)
 _WRITABLE = 0x400  # NumPy's NPY_ARRAY_WRITEABLE
 
 # By the address of its storage. A storage that arrives again gets the same Memory, and so the same mapping.
-_memories: weakref.WeakValueDictionary[int, "Memory"] = weakref.WeakValueDictionary()
+_memories: WeakValues["Memory"] = WeakValues()
 # The part of a mapping behind each Arrow buffer, by its address and length.
-_arrow_spans: weakref.WeakValueDictionary[tuple[int, int], "_Span"] = weakref.WeakValueDictionary()
+_arrow_spans: WeakValues["_Span"] = WeakValues()
 _mapping_lock = forks.lock()
 
 
@@ -79,13 +79,22 @@ class _Span:
         }
 
 
+def _is_out_of_reach(memory: Memory) -> bool:
+    """Whether the message needs a copy, since it goes to a queue that may outlive the memory's heap."""
+    route = current().route
+    if route.heap is None or route.copy_storage is not None:
+        return False
+    block = storages.block_of(memory.storage)
+    return block is None or block.heap is not route.heap
+
+
 def reduce_memory(memory: Memory) -> Reduced:
     storage, strategy = memory.storage, get_sharing_strategy()
     if current().route.copy_storage is not None:
         return Memory, (storage, None)
-    if strategy != memory.strategy and storages.block_of(storage) is None:
+    if _is_out_of_reach(memory) or (strategy != memory.strategy and storages.block_of(storage) is None):
         # Sending would move the storage, and what views it would dangle.
-        storage = storage.clone()
+        storage = current().effect(storage.clone, instead=storage)
     return make_memory, (storage, strategy)
 
 
@@ -117,11 +126,20 @@ def memory_of(array: numpy.ndarray) -> Memory | None:
 
 def reduce_if_frozen(array: numpy.ndarray) -> Reduced | None:
     memory = memory_of(array)
-    # Another host gets a copy of the view alone, not of all the memory.
     if memory is None or type(array) not in ARRAY_CLASSES or current().route.remote:
-        return None
+        return None  # Another host gets a copy of the view alone, not of all the memory.
+    if _is_out_of_reach(memory):
+        return current().effect(_reduce_copy, array, instead=SKIPPED)
     offset = array.__array_interface__["data"][0] - memory.address if array.size else 0
     return make_view, (memory, type(array), array.shape, array.dtype, offset, array.strides)
+
+
+def _reduce_copy(array: numpy.ndarray) -> Reduced:
+    heap: Any = current().route.heap
+    memory = Memory(storages.storage_of(heap.allocate(max(array.nbytes, 1), 0)), get_sharing_strategy())
+    target = numpy.ndarray(array.shape, array.dtype, memory.shared(), order="F" if array.flags.fnc else "C")
+    target[...] = array
+    return make_view, (memory, type(array), array.shape, array.dtype, 0, target.strides)
 
 
 def make_view(

@@ -6,7 +6,6 @@ import functools
 import os
 import pickle
 import threading
-import weakref
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar, final
@@ -15,13 +14,14 @@ from .._pickling import Reduced
 from .._pickling.message import current
 from .._pickling.trailer import Slot, put_off
 from .._system import forks
+from .._system.weak import WeakValues
 from ..errors import TorchShareError
 from . import hooks
 
 T = TypeVar("T")
 
 _lock = forks.lock()
-_known: weakref.WeakValueDictionary[bytes, Local[Any]] = weakref.WeakValueDictionary()
+_known: WeakValues[Local[Any]] = WeakValues()
 # This keeps a Local that has arrived and was then built, so that the next message with it finds its value.
 # In a forked child it also keeps the parent's values: dropping one would flush or close the parent's file.
 _kept: list[object] = []
@@ -100,7 +100,7 @@ def load_local(identity: bytes, recipe: bytes) -> Local[Any]:
 
 
 def _forget_values() -> None:
-    for local in list(_known.values()):
+    for local in _known.values():
         _kept.extend(local._built)
         local._built, local._building = [], threading.RLock()
 

@@ -5,6 +5,7 @@ import os
 from torch import UntypedStorage
 
 from .._pickling import Reduced
+from .._system.mappings import Mappings
 from ..errors import MessageExpired, TorchShareError
 
 
@@ -38,11 +39,5 @@ def _path_of(storage: UntypedStorage) -> str:
 
     The name that torch remembers may be relative, or may have been given to another file since.
     """
-    start = f"{storage.data_ptr():08x}-"
-    if os.path.exists("/proc/self/maps"):
-        with open("/proc/self/maps", errors="surrogateescape") as maps:
-            for line in maps:
-                if line.startswith(start):
-                    # The path ends in " (deleted)" if the file was deleted, so the caller finds no such file.
-                    return line.rstrip("\n").split(None, 5)[5]
-    return os.path.abspath(storage.filename or "")
+    position = Mappings().position_of(storage.data_ptr()) if os.path.exists("/proc/self/maps") else None
+    return position.path if position else os.path.abspath(storage.filename or "")

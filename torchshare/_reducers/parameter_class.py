@@ -7,7 +7,6 @@ the message, and is left out like an attribute.
 import importlib
 import operator
 import pickle
-import weakref
 from typing import Any
 
 from torch import Tensor
@@ -19,6 +18,7 @@ from .._pickling.message import Message, current, leave_out
 from .._pickling.namespaces import MAIN, has_name
 from .._pickling.pickler import Inside
 from .._system import imports, interrupts
+from .._system.weak import WeakValues
 from . import attributes
 
 
@@ -41,7 +41,7 @@ class _Class:
 
 
 # A class keeps its wrapper for as long as a pickler remembers that, so a message has each class once.
-_wrappers: weakref.WeakValueDictionary[type, _Class] = weakref.WeakValueDictionary()
+_wrappers: WeakValues[_Class] = WeakValues()
 
 
 def reference_to(cls: type[Tensor], message: Message) -> Any:

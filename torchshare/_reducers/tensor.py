@@ -1,6 +1,5 @@
 """Tensors: choosing the reducer for their memory, and keeping their type and autograd state."""
 
-import weakref
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from .._pickling import Reduced
 from .._pickling.kinds import registered
 from .._pickling.message import Message, current
 from .._sparse import steps as sparse_step
+from .._system.weak import WeakValues
 from ..errors import TorchShareError
 from . import attributes, devices, hooks, nested, parameter_class, quantized, sparse, wrapper
 from . import storage as _storage
@@ -63,7 +63,7 @@ class _WithState:
 
 # A tensor keeps its wrapper for as long as a pickler remembers that. If an attribute leads back to the
 # tensor, the pickler therefore meets a wrapper that it knows, and does not recurse without end.
-_wrapped: weakref.WeakValueDictionary[int, _WithState] = weakref.WeakValueDictionary()
+_wrapped: WeakValues[_WithState] = WeakValues()
 
 
 def unwrap(arrived: Tensor | _WithState) -> Tensor:

@@ -7,6 +7,8 @@ Python calls a handler with two arguments: the signal's number, and the frame th
 is a handler's if its traceback passes through such a call.
 """
 
+import functools
+import gc
 import inspect
 import itertools
 import signal
@@ -68,10 +70,16 @@ def _is_handler(frame: FrameType) -> bool:
         arguments += rest if type(rest) is tuple else ()
     if any(type(number) is int and given is frame.f_back for number, given in itertools.pairwise(arguments)):
         return True
-    # A handler that has deleted or reassigned its arguments is known by its code. That proves nothing for a
-    # closure, since all functions that one decorator wraps have the same code.
-    return not code.co_freevars and any(code is _code_of(number) for number in range(1, signal.NSIG))
+    # The handler may have deleted or reassigned its arguments.
+    return any(_runs_in(frame, signal.getsignal(number)) for number in range(1, signal.NSIG))
 
 
-def _code_of(number: int) -> object:
-    return getattr(signal.getsignal(number), "__code__", None)
+def _runs_in(frame: FrameType, handler: Any) -> bool:
+    while isinstance(handler, functools.partial):
+        handler = handler.func
+    function = handler if hasattr(handler, "__code__") else type(handler).__call__
+    if getattr(function, "__code__", None) is not frame.f_code:
+        return False
+    # All functions that one decorator wraps have the same code, but they close over different variables.
+    cells = zip(frame.f_code.co_freevars, map(gc.get_referents, function.__closure__ or ()), strict=True)
+    return all(frame.f_locals.get(name) is value for name, held in cells for value in held)

@@ -172,6 +172,18 @@ def test_readers_share_one_copy_which_is_freed_with_its_last_holder(blocks):
 
 
 @needs_heap
+def test_versions_of_a_model_with_a_reference_cycle_do_not_pile_up():
+    model = torch.nn.Linear(3000, 1000)
+    model.cycle = [model]
+    before, latest, held = settled().used_bytes, torchshare.Latest(model), []
+    for _ in range(8):
+        latest.publish(model)
+        _in_use = latest.get()
+        held.append((torchshare.stats().used_bytes - before) // 12_000_000)
+    assert max(held) == 2
+
+
+@needs_heap
 def test_frozen_data_and_queues_in_a_value_are_not_copied(blocks):
     words, q = torchshare.freeze([str(number) * 100 for number in range(1000)]), torchshare.Queue()
     before = settled().used_bytes
