@@ -186,5 +186,7 @@ def new_reservation(queue: Any, tasks: Any, /) -> Reservation: ...
 def write_message(connection: Any, data: bytes, pins: Pins | None, lock: Any, /) -> None:
     """Write and commit the message under the lock, which may be None."""
 
-def read_message(connection: Any, lock: Any, slots: Any, timeout: float | None, /) -> Any:
+def read_message(
+    connection: Any, lock: Any, slots: Any, timeout: float | None, channel: Hold | None, /
+) -> Any:
     """Read a message's bytes under the lock, and release the semaphore `slots`. None after the time-out."""

@@ -1,18 +1,20 @@
 """Pools and executors: a notebook's definitions reach their workers, and no failure ends a loop silently."""
 
 import multiprocessing
+import os
+import signal
 import sys
 
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from tests.support import identity, run_command
+from tests.support import TIMEOUT, eventually, identity, needs_heap, run_command, settled
 
 fork = multiprocessing.get_context("fork")
 
 NOTEBOOK = """
-import dataclasses, enum, multiprocessing, sys, torch, torchshare
+import dataclasses, enum, functools, multiprocessing, sys, torch, torchshare
 from concurrent.futures import ProcessPoolExecutor
 
 class Agent(torch.nn.Module):
@@ -30,6 +32,22 @@ class Refused(Exception):
 class Score:
     value: float
     mood: Mood
+
+    class Part:
+        pass
+
+SEEN = []
+
+@functools.cache
+def load():
+    return "model"
+
+def note(item):
+    SEEN.append(item), load()
+    return SEEN, load.cache_info().hits
+
+def give_back(function):
+    return function
 
 def score(agent):
     if agent.gain < 0:
@@ -50,6 +68,14 @@ with context.Pool(1) as pool, ProcessPoolExecutor(1, context) as executor:
             list(run(score, [Agent(-1)]))
         except Refused:
             print("refused")
+
+    assert pool.apply(give_back, (score,)) is executor.submit(give_back, score).result() is score
+    assert pool.apply(lambda: Score.Part()).__class__ is Score.Part
+
+    # A worker keeps what it has done to a global, until the notebook changes that.
+    assert [pool.apply(note, (each,)) for each in "ab"] == [(["a"], 0), (["a", "b"], 1)]
+    SEEN.append("new")
+    assert pool.apply(note, ("c",)) == (["new", "c"], 2)
 
     def score(agent):  # A cell is edited, and run again.
         return "edited"
@@ -91,3 +117,19 @@ def test_a_batch_that_fails_to_load_raises_in_its_place():
     with pytest.raises(RuntimeError, match="StopIteration"):
         next(batches)
     assert len(next(batches)) == 3
+
+
+@needs_heap
+def test_a_managers_reply_is_freed_if_its_client_dies_before_it_reads():
+    def ask_and_die(cache):
+        cache._connect()
+        cache._tls.connection.send((cache._id, "pop", ("key",), {}))
+        assert cache._tls.connection.poll(TIMEOUT)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    with fork.Manager() as manager:
+        before, cache = settled(), manager.dict(key=torch.ones(1 << 20))
+        client = fork.Process(target=ask_and_die, args=(cache,))
+        client.start(), client.join(TIMEOUT)
+        assert client.exitcode == -signal.SIGKILL
+        eventually(lambda: settled().tickets == before.tickets)

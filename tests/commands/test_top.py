@@ -21,7 +21,8 @@ FORK = multiprocessing.get_context("fork")
 
 
 def report():
-    return next(heap for heap in top.reports(os.getpid()) if heap["used_bytes"] == settled().used_bytes)
+    used = settled().used_bytes
+    return next(heap for heap in top.reports(os.getpid()) if heap["used_bytes"] == used)
 
 
 def row_of(child):
@@ -61,6 +62,14 @@ def test_it_shows_holders_waiters_and_unread_messages(start):
     assert row_of(consumer)["held_bytes"] - row_of(producer)["held_bytes"] == 5 << 20
     after = settled()
     assert after.members == before.members and after.resident_bytes <= before.resident_bytes
+
+
+def test_it_shows_who_waits_on_a_standard_queue(start):
+    queue = multiprocessing.Queue()
+    consumer = start(queue.get)
+    eventually(lambda: row_of(consumer).get("waits_for"))
+    channels = {f"a message in channel {each['id']}" for each in report()["channels"]}
+    assert row_of(consumer)["waits_for"] in channels
 
 
 def test_it_names_a_stopped_process_that_has_the_lock(start):

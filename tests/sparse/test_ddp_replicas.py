@@ -66,6 +66,21 @@ def trained_alone(model, optimizer):
     return state_of(model)
 
 
+def resume(rank, model, checkpoint):
+    wrapped = DistributedDataParallel(model)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
+    optimizer.load_state_dict(checkpoint)
+    train(wrapped, optimizer)
+    return state_of(model)
+
+
+def test_ranks_may_load_one_checkpoint_of_an_optimizer_after_they_have_wrapped_the_model(on_ranks):
+    model, optimizer = job()
+    expected = trained_alone(*job())
+    for state in on_ranks(resume, model, optimizer.state_dict()):
+        torch.testing.assert_close(state, expected)
+
+
 def train_in_groups(rank, model, optimizer, groups, options):
     made = [dist.new_group(ranks) for ranks in groups]
     for group, ranks in zip(made, groups, strict=True):

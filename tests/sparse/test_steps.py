@@ -212,6 +212,17 @@ def test_an_operation_in_place_reaches_the_other_process(peer, name, dtype, as_b
     assert torch.equal(shared.matrix.detach().to_dense(), plain.matrix.detach().to_dense())
 
 
+def step_through_data(model):
+    model[0].data = model[0].data.add_(model[0].detach().clone(), alpha=-0.5)
+
+
+@LAYOUTS
+def test_a_step_through_data_reaches_the_other_process(peer, layout):
+    model = graph(layout).share_memory()
+    peer.call(step_through_data, model)
+    assert torch.equal(dense(model), RING / 2)
+
+
 @LAYOUTS
 def test_an_operation_that_adds_an_entry_is_an_error_and_changes_nothing(layout):
     matrix = RING.to_sparse(layout=layout).share_memory_()

@@ -84,6 +84,19 @@ def test_training_a_private_copy_is_an_error(change):
         run(lambda worker: change(worker.model))
 
 
+def test_a_parameter_group_that_a_worker_adds_is_an_error():
+    model = nn.Linear(1, 1)
+    optimizer = torch.optim.Adam([model.weight])
+    with pytest.raises(torchshare.WorkerError, match="added a parameter group to optimizer"):
+        run(lambda w: w.optimizer.add_param_group({"params": [w.model.bias]}), model, optimizer=optimizer)
+
+
+@START_METHODS
+def test_an_empty_tensor_that_a_worker_fills_is_an_error(start_method):
+    with pytest.raises(torchshare.WorkerError, match=r"memory to args\[0\], which was empty"):
+        run(lambda _, out: len(torch.ones(8, out=out)), args=(torch.empty(0),), start_method=start_method)
+
+
 def test_a_buffer_that_is_rebound_to_anothers_memory():
     def shift(worker):
         worker.model.running_mean, worker.model.running_var = worker.model.running_var, torch.full((1,), 5.0)

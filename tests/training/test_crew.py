@@ -15,7 +15,8 @@ from torch import nn
 from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau, StepLR
 
 import torchshare
-from tests.support import run_script
+from tests.support import needs_heap, run_script
+from torchshare._commands import top
 
 from .support import (
     WAIT_S,
@@ -184,6 +185,43 @@ def test_such_a_sigterm_does_no_harm_while_a_worker_is_still_starting(method):
             os.killpg(0, signal.SIGTERM)
     """
     assert run_script(code, method).stdout == "[7] [True]\n"
+
+
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGUSR1"])
+def test_such_a_signal_spares_the_processes_of_a_workers_loader(name):
+    def work(_):
+        loader = torch.utils.data.DataLoader(range(20), None, num_workers=1, multiprocessing_context="fork")
+        batches = iter(loader)
+        first, (child,) = next(batches), multiprocessing.active_children()
+        sender = multiprocessing.get_context("fork").Process(target=os.kill, args=(child.pid, number))
+        sender.start(), sender.join(WAIT_S)
+        whole = [first, *batches]
+        next(batches := iter(loader))
+        (child,) = multiprocessing.active_children()
+        os.kill(child.pid, number), child.join(WAIT_S)  # The loader's own process can still end it.
+        return whole, child.is_alive()
+
+    number = getattr(signal, name)
+    before = signal.signal(number, lambda *_: None)
+    try:
+        assert run(work, workers=1) == [(list(range(20)), False)]
+    finally:
+        signal.signal(number, before)
+
+
+@needs_heap
+def test_what_the_workers_held_is_returned_when_the_run_ends():
+    def work(_):
+        global held
+        held = torchshare.empty(32 << 20, dtype=torch.uint8).fill_(1)
+
+    def resident_bytes():  # stats() would return the memory itself
+        return sum(heap["resident_bytes"] for heap in top.reports(os.getpid()))
+
+    torchshare.trim()
+    before = resident_bytes()
+    run(work)
+    assert resident_bytes() < before + (8 << 20)
 
 
 def test_sigterm_still_ends_what_a_worker_of_such_a_script_has_forked():

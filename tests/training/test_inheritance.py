@@ -1,8 +1,10 @@
 """A worker that is not forked has the parent's settings and globals."""
 
 import contextlib
+import contextvars
 import multiprocessing
 import os
+import queue
 import random
 import sys
 import threading
@@ -24,6 +26,7 @@ from .support import START_METHODS, run
 LOCK = threading.Lock()
 QUEUE = multiprocessing.get_context("fork").SimpleQueue()
 LOG = None
+TASKS, CHOICE, SOURCE = queue.Queue(), contextvars.ContextVar("choice"), open(__file__, "rb", 0)  # noqa: SIM115
 RATE = 0.1
 
 
@@ -112,6 +115,21 @@ def test_a_librarys_globals_are_the_workers_own(start_method):
 
 def test_a_global_that_cannot_be_pickled_is_the_workers_own_if_its_import_makes_the_same():
     assert unforked(lambda _: LOCK.acquire()) is True
+
+
+@pytest.mark.parametrize(
+    ("change", "read"),
+    [
+        (lambda: TASKS.put(1), lambda _: TASKS.qsize()),
+        (lambda: CHOICE.set(1), lambda _: CHOICE.get(0)),
+        (lambda: SOURCE.read(1), lambda _: SOURCE.tell()),
+    ],
+)
+def test_such_a_global_raises_once_the_parent_has_changed_its_state(change, read):
+    assert unforked(read) == 0
+    change()
+    with pytest.raises(torchshare.WorkerError, match="could not be sent"):
+        unforked(read)
 
 
 @pytest.mark.parametrize(

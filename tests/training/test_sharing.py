@@ -93,8 +93,12 @@ def test_the_monitors_write_to_it_is_an_error(borrowed):
         watched(lambda _: wait_until(lambda: borrowed[0] == 0), None, lambda _: borrowed.zero_())
 
 
-def test_small_borrowed_memory_is_shared_and_a_writable_file_stays_in_its_file(tmp_path):
-    file = numpy.memmap(tmp_path / "data", "float32", "w+", shape=2)
-    small, mapped = torch.from_numpy(numpy.zeros(2)), torch.from_numpy(file)
-    run(lambda worker: len([each[worker.rank].add_(1) for each in (small, mapped)]))
-    assert small.tolist() == file.tolist() == [1, 1]
+@pytest.mark.parametrize("start_method", ["fork", "forkserver"])
+def test_small_borrowed_memory_is_shared_and_a_writable_file_stays_in_its_file(start_method, tmp_path):
+    file = numpy.lib.format.open_memmap(tmp_path / "my data.npy", "w+", "float32", (5,))
+    small, mapped = torch.from_numpy(numpy.zeros(2)), torch.from_numpy(file[1:])[1::2]
+    run(
+        lambda worker: len([each[worker.rank].add_(1) for each in (small, mapped)]), start_method=start_method
+    )
+    assert small.tolist() == mapped.tolist() == [1, 1]
+    assert numpy.load(tmp_path / "my data.npy").tolist() == [0, 0, 1, 0, 1]

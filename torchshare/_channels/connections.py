@@ -74,19 +74,17 @@ def recv(stock: Callable[[Any], Any]) -> Callable[[Any], Any]:
     wrapped = replaced.method(stock)
 
     def recv(self: Any) -> Any:
-        _end = _ends.get(self)  # It keeps the channel open, should another thread close this end.
+        end = _ends.get(self)  # It keeps the channel open, should another thread close this end.
         if wrapped or replaced.pickling() or replaced.connection(self) or self.closed or not self.readable:
             return stock(self)
-        return sending.load(native.read_message(self, None, None, None))
+        return sending.load(native.read_message(self, None, None, None, end.hold if end else None))
 
     return recv
 
 
 def about_to_load(reader: Any) -> End | None:
     """Say that bytes from `reader` are loaded at once. The result keeps the channel open while it is held."""
-    end = _ends.get(reader) or _ends.get(
-        getattr(reader, "conn", reader)
-    )  # Torch's own queue wraps its reader.
+    end = _ends.get(reader) or _ends.get(getattr(reader, "conn", reader))  # Torch's queue wraps its reader.
     if end is not None:
         end.loads_at_once = True
     return end

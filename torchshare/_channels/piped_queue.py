@@ -110,6 +110,7 @@ class _Counts:
         self._state = self._maxsize, arena, lock, self._bell = state
         self.lock = lock._semlock  # Its wrapper is Python code, where a signal handler could leave it locked.
         self._bytes = arena.buffer
+        self._thread = threading.local()
         self.numbers: Any = memoryview(arena.buffer)[:_ERRORS_AT].cast("d")
 
     def in_pipe(self) -> int:
@@ -122,8 +123,13 @@ class _Counts:
     def has_room(self, count: int) -> bool:
         numbers, kept = self.numbers, 0
         if self._has_turn() and numbers[_OWNER] != _this_thread():
-            kept = min(numbers[_GETS] - numbers[_FROM], numbers[_WANTED])
+            kept = max(0, min(numbers[_GETS] - numbers[_FROM], numbers[_WANTED]) - self.count_freed(0))
         return not self._maxsize or self.size() + count + kept <= self._maxsize
+
+    def count_freed(self, change: int) -> int:
+        """How many more items the calling thread has taken than it has put in, after `change`."""
+        self._thread.freed = min(max(0, getattr(self._thread, "freed", 0) + change), self._maxsize)
+        return self._thread.freed
 
     def _has_turn(self) -> bool:
         return self.numbers[_OWNER] != 0 and time.monotonic() - self.numbers[_RENEWED] < _LIFE_OF_TURN
@@ -248,6 +254,7 @@ class PipedTransport:
         self._retry_for_room(
             len(messages), _deadline(timeout), lambda: self.pipe.try_put(messages, self._counts)
         )
+        self._counts.count_freed(-len(messages))
         self._counts.end_turn()
 
     def _take(self, timeout: float | None, taken: list[_Outcome | loading.Reload]) -> bool:
@@ -299,6 +306,7 @@ class PipedTransport:
                 if self._kept_here() or not self._counts.put_back(taken[-1][1]):
                     self._kept_here().appendleft(taken[-1])
                 del taken[-1]
+            self._counts.count_freed(len(taken))
             self._counts.ring()
         except BaseException:
             self._kept_here().extendleft(reversed(taken))

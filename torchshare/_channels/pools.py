@@ -1,14 +1,19 @@
-"""Pool, ProcessPoolExecutor and DataLoader. The first two pickle a task on a thread of their own."""
+"""Pool, ProcessPoolExecutor, DataLoader and managers. The first two pickle a task on their own thread."""
 
+import functools
 import gc
+import inspect
+import os
 import sys
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
+from .._heap import family
 from .._pickling.message import Rules
-from .._system import imports
+from .._system import imports, interrupts, signals
+from ..errors import TorchShareError
 from . import routes
 from .scan import BUDGET, actions, prepare, scan
 
@@ -70,9 +75,33 @@ def worker_loop(stock: Method) -> Method:
         # A full collection would write to every object that a fork has inherited, and so copy their pages.
         gc.freeze()
         _assign(batches, "batches")
-        stock(kind, dataset, indices, batches, *rest, **named)
+        call = inspect.signature(stock).bind(kind, dataset, indices, batches, *rest, **named)
+        if "init_fn" in call.arguments and signals.handled():
+            call.arguments["init_fn"] = functools.partial(_survive_signals, call.arguments["init_fn"])
+        stock(*call.args, **call.kwargs)
 
     return _worker_loop
+
+
+def _survive_signals(init: Method | None, worker: int) -> None:
+    """This takes the place of `worker_init_fn`, since torch sets its own handlers just before that."""
+    signals.obey_only_parent(signals.handled())
+    if init is not None:
+        init(worker)
+
+
+def serve_client(stock: Method) -> Method:
+    """A manager's replies end with the connection, since it ends only once the client has gone."""
+
+    def serve_client(self: Any, conn: Any) -> None:
+        _hold = None
+        with interrupts.suppress(TorchShareError):
+            if (heap := family.home()) is not None:
+                _hold = heap.open_channel(os.fstat(conn.fileno()).st_ino)
+                routes.assign(conn, channel=_hold.name())
+        stock(self, conn)
+
+    return serve_client
 
 
 def _rules_for(context: Any) -> type[Rules] | None:

@@ -115,7 +115,7 @@ def get(stock: Method) -> Method:
 
     def get(self: Any, block: bool = True, timeout: float | None = None) -> Any:
         reader = self._reader
-        _end = connections.about_to_load(reader)
+        end = connections.about_to_load(reader)
         # Gevent and eventlet replace select.poll, so that other greenlets run during the wait.
         waits_as_usual = type(getattr(select, "poll", None)) is types.BuiltinFunctionType
         if (
@@ -127,7 +127,9 @@ def get(stock: Method) -> Method:
             or self._recv_bytes != reader.recv_bytes
         ):
             return stock(self, block, timeout)
-        data = native.read_message(reader, self._rlock, self._sem, timeout if block else 0)
+        data = native.read_message(
+            reader, self._rlock, self._sem, timeout if block else 0, end.hold if end else None
+        )
         if data is None:
             raise Empty
         return sending.load(data)
@@ -151,10 +153,12 @@ def simple_get(stock: Method) -> Method:
     wrapped = replaced.method(stock)
 
     def get(self: Any) -> Any:
-        _end = connections.about_to_load(self._reader)
+        end = connections.about_to_load(self._reader)
         if wrapped or replaced.pickling() or replaced.connection(self._reader):
             return stock(self)
-        return sending.load(native.read_message(self._reader, self._rlock, None, None))
+        return sending.load(
+            native.read_message(self._reader, self._rlock, None, None, end.hold if end else None)
+        )
 
     return get
 

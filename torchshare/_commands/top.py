@@ -22,7 +22,14 @@ Report = dict[str, Any]
 _HEAP = "/memfd:torchshare-"
 _SECONDS_PER_REFRESH = 1
 # For each value of `Wait` in csrc/heap/layout.h.
-_WAITS = None, "the heap's lock", "an item in queue {}", "room in queue {}", "a version in latest {}"
+_WAITS = (
+    None,
+    "the heap's lock",
+    "an item in queue {}",
+    "room in queue {}",
+    "a version in latest {}",
+    "a message in channel {}",
+)
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 
 

@@ -170,6 +170,7 @@ NEEDS: dict[str, list[Name | Field]] = {
         Name("torch", "Tensor._version"),
         Name("torch.optim", "Adam._init_group"),
         Name("random", "_inst"),
+        Name("torch.distributions", "Distribution._validate_args"),
         Name("numpy.random.mtrand", "_rand"),
         *_fields("torch.optim", "Optimizer", "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"),
     ],

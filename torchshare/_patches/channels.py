@@ -12,6 +12,7 @@ _REDUCTION = "multiprocessing.reduction"
 _CONNECTION = "multiprocessing.connection"
 _QUEUES = "multiprocessing.queues"
 _POOL = "multiprocessing.pool"
+_MANAGERS = "multiprocessing.managers"
 _EXECUTOR = "concurrent.futures.process"
 
 FEATURES = [
@@ -81,6 +82,12 @@ FEATURES = [
         [Patch(_EXECUTOR, "ProcessPoolExecutor.submit", pools.submit)],
         requires=["queues"],
         when=_EXECUTOR,
+    ),
+    Feature(
+        "managers",
+        [Patch(_MANAGERS, "Server.serve_client", pools.serve_client)],
+        requires=["connections"],
+        when=_MANAGERS,
     ),
     Feature(
         "loader errors",

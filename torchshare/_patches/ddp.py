@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor
 from torch.nn import Module
 
@@ -22,6 +23,18 @@ def separate_ranks(stock: Method) -> Method:
             stock(self, module, *args, **kwargs)
 
     return __init__
+
+
+def load_privately(stock: Method) -> Method:
+    def load_state_dict(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not (dist.is_available() and dist.is_initialized()):
+            return stock(self, *args, **kwargs)
+        from .._sparse import ddp_replicas
+
+        with ddp_replicas.copying_shared_state(self):
+            return stock(self, *args, **kwargs)
+
+    return load_state_dict
 
 
 def refuse_sparse_parameters(stock: Method) -> Method:
@@ -88,5 +101,11 @@ FEATURES = [
             Patch(_DDP, "DistributedDataParallel._build_params_for_reducer", refuse_sparse_parameters),
         ],
     ),
-    Feature("DDP on shared memory", [Patch(_DDP, "DistributedDataParallel.__init__", separate_ranks)]),
+    Feature(
+        "DDP on shared memory",
+        [
+            Patch(_DDP, "DistributedDataParallel.__init__", separate_ranks),
+            Patch("torch.optim.optimizer", "Optimizer.load_state_dict", load_privately),
+        ],
+    ),
 ]

@@ -1,11 +1,11 @@
 """Makes "torchshare" a name that joblib knows for a backend. The backend is loaded when it is first used."""
 
-import importlib
 import re
 import sys
 from typing import Any
 
 from .._compat import probes
+from .._system import imports
 from ..errors import TorchShareError
 from .installation import Action, Feature, Undo
 
@@ -21,7 +21,9 @@ def _make_backend(*args: Any, **kwargs: Any) -> Any:
         )
     if not probes.works("joblib backend"):
         return sys.modules["joblib.parallel"].BACKENDS["loky"](*args, **kwargs)
-    return importlib.import_module("torchshare._data.joblib_backend").Backend(*args, **kwargs)
+    with imports.lock:
+        from .._data.joblib_backend import Backend
+    return Backend(*args, **kwargs)
 
 
 def _register() -> Undo:

@@ -73,6 +73,19 @@ def separating(
         _leave_what_earlier_ranks_hold(shared, store, group)
 
 
+@contextlib.contextmanager
+def copying_shared_state(optimizer: Optimizer) -> Iterator[None]:
+    """Surrounds `load_state_dict`, which keeps the checkpoint's tensors. The ranks may share those."""
+    states = [state for state in optimizer.state.values() if isinstance(state, dict)]
+    before = {id(value): value for state in states for value in state.values()}
+    yield
+    for state in optimizer.state.values():
+        for name, value in state.items() if isinstance(state, dict) else ():
+            is_new = isinstance(value, Tensor) and id(value) not in before
+            if is_new and any(storage.is_shared() for storage in _storages_of(value)):
+                state[name] = value.clone()
+
+
 def _group_of(given: dict[str, Any]) -> Any:
     """The process group that the constructor will use, or None if it has none."""
     if not (dist.is_available() and dist.is_initialized()):

@@ -7,6 +7,7 @@ kernels write the result into the shared values. For any other, they do what tor
 The pattern of a watched tensor is fixed, since no other process would see new indices.
 """
 
+import functools
 import sys
 import warnings
 import weakref
@@ -51,8 +52,8 @@ def watch(tensor: Tensor) -> None:
     """Keep a sparse tensor in its memory for as long as that memory is shared."""
     if _register_step_hook is None or not probes.works(FEATURE):
         return
-    key, watched = id(tensor), _watched
-    watched[key] = weakref.ref(tensor, lambda _: watched.pop(key, None)), tensor.device
+    key = id(tensor)
+    _watched[key] = weakref.ref(tensor, functools.partial(_watched.pop, key)), tensor.device
     with _lock:
         if not _undo:
             _undo.extend([_replace_kernels()._destroy, _register_step_hook(_check_step).remove])
@@ -81,7 +82,19 @@ def _is_in_shared(tensor: Tensor) -> bool:
 
 def _is_kept(tensor: Tensor) -> bool:
     entry = _watched.get(id(tensor))
-    return entry is not None and entry[1] == tensor.device and values_of(tensor).is_shared()
+    if entry is None:
+        return tensor.layout in SPARSE and _is_in_shared(tensor) and _is_alias(tensor)
+    return entry[1] == tensor.device and values_of(tensor).is_shared()
+
+
+def _is_alias(tensor: Tensor) -> bool:
+    """Whether it has the memory of a watched tensor, as `p.data` and `p.detach()` do."""
+    watched = (reference() for reference, _ in _watched.copy().values())
+    return any(each is not None and _addresses(each) == _addresses(tensor) for each in watched)
+
+
+def _addresses(tensor: Tensor) -> list[int]:
+    return [part.data_ptr() for part in buffers(tensor)]
 
 
 def exact_addends(before: Tensor, after: Tensor) -> tuple[Tensor, Tensor]:

@@ -82,9 +82,8 @@ class Changes(NamedTuple):
     stepped: list[int]  # the optimizers that have taken a step, which torch's schedulers check
     schedulers: dict[int, Any]
     generators: dict[int, Tensor]
-    pages: dict[
-        int, tuple[list[int], int]
-    ]  # of a borrowed tensor: those that may be written, and their checksum
+    # For each borrowed tensor, the pages that may have been written, and their checksum.
+    pages: dict[int, tuple[list[int], int]]
 
 
 def _present(objects: list[Any]) -> Iterator[tuple[int, Any]]:
@@ -94,6 +93,10 @@ def _present(objects: list[Any]) -> Iterator[tuple[int, Any]]:
 def _address(tensor: Tensor) -> int:
     with DisableTorchFunctionSubclass():
         return parts[-1].untyped_storage().data_ptr() if (parts := parts_of(tensor)) else 0
+
+
+def _is_empty(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, nn.Parameter) and not tensor.is_nested and tensor.numel() == 0
 
 
 def _view(tensor: Tensor | None) -> Any:
@@ -178,6 +181,10 @@ class WorkerSide:
         self._tensors = [
             each for each in watched.tensors if id(each) in self._data and id(each) not in buffers
         ]
+        self._empty = [
+            each for _, each in _present(watched.tensors) if id(each) not in buffers and _is_empty(each)
+        ]
+        self._groups = {each: len(each.param_groups) for _, each in _present(watched.optimizers)}
         self._parameters = [
             (module, name, each)
             for module in self._buffers.modules.values()
@@ -243,6 +250,13 @@ class WorkerSide:
                     f"This worker has written to its own copy of {path_to(tensor, self._roots)}. "
                     f"{_SHARE_BORROWED}"
                 )
+        for optimizer, count in self._groups.items():
+            if len(optimizer.param_groups) > count:
+                raise TorchShareError(
+                    f"This worker has added a parameter group to {path_to(optimizer, self._roots)}, which no "
+                    "other process sees. Add it before hogwild(), or make an optimizer inside the training "
+                    "function."
+                )
         self._claim_buffers(self._rebound_buffers())
         for index, values in self._private_state().items():
             if (other := self._claim(("state", index))) is not None:
@@ -271,6 +285,12 @@ class WorkerSide:
                     "holds that tensor does not pickle it, and the worker was not forked. Pass the tensor in "
                     "args."
                 )
+        for tensor in filter(parts_of, self._empty):
+            raise TorchShareError(
+                f"This worker has given memory to {path_to(tensor, self._roots)}, which was empty, so no "
+                "other process sees its values. Give it its size before hogwild(), or make it inside the "
+                "training function."
+            )
         now = [(each, each) for each in self._tensors]
         now += [
             (module._parameters[name], each)
@@ -438,10 +458,8 @@ class ParentSide:
             for index, values in changes.state.items():
                 optimizer = watched.optimizers[index]
                 State(optimizer).assign(optimizer, values)
-            for index in changes.stepped:
-                watched.optimizers[
-                    index
-                ]._opt_called = True  # or else torch warns when a scheduler is stepped
+            for index in changes.stepped:  # torch would otherwise warn when a scheduler is stepped
+                watched.optimizers[index]._opt_called = True
             for index, state in changes.generators.items():
                 watched.generators[index].set_state(state.clone())
         for changes in by_rank:

@@ -14,6 +14,7 @@ from multiprocessing.connection import Connection, wait
 from typing import Any
 
 from .._channels.connections import read_to_load
+from .._heap import family
 from .._system import interrupts, lifeline
 from .._system.progress import REFRESH_S, Bar
 from .._system.shared_memory import SharedBytes, SharedLog, SharedValue
@@ -227,6 +228,7 @@ class Crew:
                 each.process = None
                 each.lifeline.close()
                 each.connection.close()
+            family.sweep_after_child()
 
     def _end_all(self, kill: bool, seconds: float) -> None:
         running = [each for each in self._children if each.running]

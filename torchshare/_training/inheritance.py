@@ -8,10 +8,13 @@ Pickling may leave out a tensor that a fork would share: its holder goes by name
 cannot be pickled. If the worker has made a tensor of its own in that place, it gets the parent's memory.
 """
 
+import contextvars
 import enum
+import io
 import re
 import sys
 import types
+from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, NoReturn
 
@@ -198,7 +201,21 @@ def _likeness(value: Any) -> Any:
         if parts_of(each)
     ]
     text = re.sub(r"0x[0-9a-fA-F]+|__mp_main__|__main__|(fd|owner|count)=\d+|(un)?locked", "", repr(value))
-    return text, sorted(tensors)
+    with interrupts.suppress(Exception):  # such as tell() on a text file whose lines have been iterated
+        return text, sorted(tensors), _state_of(value)
+    return None
+
+
+def _state_of(value: Any) -> Any:
+    """What using an object changes, and its `repr` does not show."""
+    if isinstance(value, io.IOBase):  # where a file is written to does not depend on who has opened it
+        return value.tell() if not value.closed and value.readable() and value.seekable() else None
+    if isinstance(value, contextvars.ContextVar):
+        return repr(value.get(None))
+    if type(value) is getattr(sys.modules.get("sqlite3"), "Connection", None):  # one in memory has no file
+        return None if value.execute("pragma database_list").fetchone()[2] else value.total_changes
+    attributes = getattr(value, "__dict__", {}).items()
+    return {name: len(each) for name, each in attributes if type(each) in (list, set, dict, deque)}
 
 
 def _resolve(sent: Any, own: Any, path: str) -> Any:

@@ -39,6 +39,7 @@ from . import inheritance, optimizers, settings
 from .changes import Changes, Watched
 from .reach import Reach
 from .schedule import ScheduleMemory
+from .sharing import in_writable_files
 
 # The positions in `Links.flags`. The parent sets STOP, ENDING before it sends SIGTERM, and PAUSE to the
 # number of a pause. A worker sets STOPPING_WAS_READ when its function reads worker.stopping, and PAUSED +
@@ -118,16 +119,18 @@ class Failed(NamedTuple):
 
 
 class _JobRules(ByValue):
-    """Sends optimizers whole and a library's globals by name, and notes which watched objects have gone."""
+    """Sends optimizers whole, and notes which watched objects have gone."""
 
-    def __init__(self, reach: Reach, by_name: dict[int, tuple[str, str]], caches: bool = True) -> None:
+    def __init__(self, reach: Reach, special: dict[int, Reduced], caches: bool = True) -> None:
+        """`special` has what to send for some objects, by their id."""
         super().__init__()
-        self._reach, self._by_name, self._caches = reach, by_name, caches
+        self._reach, self._special, self._caches = reach, special, caches
         self.sent: set[int] = set()
 
     def override(self, obj: Any) -> Any:
-        if id(obj) in self._by_name:
-            return _global_of, self._by_name[id(obj)]
+        if id(obj) in self._special:
+            self.sent.update([id(obj)] if isinstance(obj, Tensor) else ())
+            return self._special[id(obj)]
         if type(obj) is CachedFunction and (calls := self._cache_to_send(obj)):
             return reduce_with_cache(obj, calls)
         if not issubclass(type(obj), _WATCHED):
@@ -141,7 +144,7 @@ class _JobRules(ByValue):
         if not (self._caches and is_global and self._reach.is_own_definition(function)):
             return []
         calls = calls_cached_by(function)
-        trial = Trial(_message.current(), _JobRules(self._reach, self._by_name, caches=False))
+        trial = Trial(_message.current(), _JobRules(self._reach, self._special, caches=False))
         return [call for call in calls if trial.failure_of(call) is None]
 
     def _globals_of(self, function: types.FunctionType) -> tuple[dict[str, Any], dict[str, str]]:
@@ -194,7 +197,7 @@ class JobPickler:
 
     def __init__(self, job: Job, reach: Reach) -> None:
         self._job, self._reach = job, reach
-        self._by_name = _GLOBAL_GENERATORS
+        self._special: dict[int, Reduced] = {}
         self._for_all: bytes | None = None
         self._kept: list[Any] = []
 
@@ -206,7 +209,7 @@ class JobPickler:
             self._job = self._job._replace(globals=self._sendable_globals())
         descriptors = getattr(multiprocessing.context.get_spawning_popen(), "_fds", None)
         descriptors_before, other_storages = len(descriptors or ()), list[object]()
-        rules = _JobRules(self._reach, self._by_name)
+        rules = _JobRules(self._reach, self._special)
         job = self._job._replace(
             watched=_OnlySent(self._job.watched, rules.sent),
             left_out=_LeftOut(self._job, self._reach, rules.sent),
@@ -226,10 +229,10 @@ class JobPickler:
 
     def _sendable_globals(self) -> list[inheritance.Binding]:
         bindings = inheritance.bindings_of(self._reach)
-        self._by_name = self._by_name | inheritance.library_globals(
-            self._reach, [each.value for each in bindings]
-        )
-        trial = Trial(_message.current(), _JobRules(self._reach, self._by_name))
+        names = _GLOBAL_GENERATORS | inheritance.library_globals(self._reach, [e.value for e in bindings])
+        self._special = {key: (_global_of, name) for key, name in names.items()}
+        self._special |= in_writable_files(self._reach)
+        trial = Trial(_message.current(), _JobRules(self._reach, self._special))
         required = set(map(id, [*self._job.args, *self._job.roots.values()]))  # these go, or fail the call
         return [
             each

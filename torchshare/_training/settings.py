@@ -107,6 +107,8 @@ def _switches() -> Iterator[tuple[str, _Switch]]:
     for name in ("enabled", "strategy"):
         einsum = torch.backends.opt_einsum
         yield f"einsum {name}", _Switch(partial(getattr, einsum, name), partial(setattr, einsum, name))
+    distribution = torch.distributions.Distribution
+    yield "validation", _Switch(lambda: distribution._validate_args, distribution.set_default_validate_args)
     yield "numpy errors", _Switch(numpy.geterr, lambda modes: numpy.seterr(**modes))
     yield "recursion", _Switch(sys.getrecursionlimit, sys.setrecursionlimit)
     yield "autocast cache", _Switch(torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled)

@@ -1,11 +1,13 @@
 """Moves tensors, modules and optimizers to shared memory, in place: for `share()`, and for a Hogwild job."""
 
 import dataclasses
+import os
 import zlib
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
+import numpy
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -15,6 +17,7 @@ from .._compat.layouts import SPARSE, buffers, values_of
 from .._compat.torch_names import LAZY, DisableTorchFunctionSubclass
 from .._cuda.move import move_where_possible
 from .._heap import storages
+from .._pickling import Reduced
 from .._sparse import steps as sparse_step
 from .._system import interrupts
 from .._system.mappings import Mappings
@@ -217,3 +220,33 @@ def _in_private_memory(borrowed: Iterable[torch.UntypedStorage]) -> list[torch.U
         place = Mappings().position_of if borrowed else None
         return [each for each in borrowed if not (place and (at := place(each.data_ptr())) and at.shared)]
     return borrowed
+
+
+def in_writable_files(reach: Reach) -> dict[int, Reduced]:
+    """By id, how to send each tensor of a writable `numpy.memmap` so that it stays in its file."""
+    users: dict[torch.UntypedStorage, list[Tensor]] = {}
+    with DisableTorchFunctionSubclass():
+        for tensor in reach.of_kind(Tensor):
+            for storage in (part.untyped_storage() for part in (parts_of(tensor) if tensor.is_cpu else ())):
+                if not storage.resizable() and not storage.is_shared():
+                    users.setdefault(storage, []).append(tensor)
+    found: dict[int, Reduced] = {}
+    mappings = Mappings() if users and os.path.exists("/proc/self/maps") else None
+    for storage, tensors in users.items():
+        at = mappings and mappings.position_of(storage.data_ptr())
+        if at and at.shared and at.writable and os.path.isfile(at.path) and all(map(_is_only_data, tensors)):
+            place = at.path, at.offset, storage.nbytes()
+            for each in tensors:
+                view = each.storage_offset(), each.shape, each.stride()
+                found[id(each)] = _map_file, (*place, each.dtype, view)
+    return found
+
+
+def _is_only_data(tensor: Tensor) -> bool:
+    is_plain = type(tensor) is Tensor and tensor.layout == torch.strided and not vars(tensor)
+    return is_plain and not (tensor.requires_grad or tensor.is_conj() or tensor.is_neg())
+
+
+def _map_file(path: str, offset: int, length: int, dtype: torch.dtype, view: tuple[Any, ...]) -> Tensor:
+    storage = torch.from_numpy(numpy.memmap(path, "u1", "r+", offset, length)).untyped_storage()
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, *view)

@@ -18,7 +18,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .._reducers import repeated_hooks
-from .._system import interrupts, lifeline
+from .._system import interrupts, lifeline, signals
 from . import context, inheritance, optimizers, shards
 from .changes import WorkerSide
 from .job import (
@@ -146,6 +146,7 @@ def _leave_signals_to_parent(links: Links) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     for number in {signal.SIGINT, *links.handled_signals}:
         signal.signal(number, ignore)
+    signals.announce_handled(links.handled_signals)
 
 
 def _work(rank: int, job: Job, links: Links) -> Finished:
@@ -161,7 +162,7 @@ def _work(rank: int, job: Job, links: Links) -> Finished:
         schedule.attach(rank)
     followed = [part for schedule in schedules for part in schedule.parts]
     shared = WorkerSide(job.roots, job.watched, followed, rank, links.claims, private)
-    register_optimizer_step_post_hook(shared.after_step)
+    step_hook = register_optimizer_step_post_hook(shared.after_step)
 
     def before_pause() -> None:
         shared.publish_buffers()
@@ -177,6 +178,7 @@ def _work(rank: int, job: Job, links: Links) -> Finished:
         result = job.fn(worker, *job.args)
     finally:
         reporter.close()
+        step_hook.remove()
     for schedule in schedules:
         schedule.refuse_own_steps()
         schedule.refuse_unrecorded_changes()

@@ -310,14 +310,28 @@ def test_the_turn_of_a_producer_that_is_killed_or_stopped_lapses(number):
     q.put_many(range(3))
     child = start_waiting(lambda: q.put_many(range(4)))
 
-    def has_turn():
-        q.get()
-        return outcome(q.put_many, [0, 0], False) is queue.Full or (q.get() and False)
-
-    eventually(has_turn)
+    eventually(lambda: has_turn(q))
     os.kill(child.pid, number)
     q.put_many([0, 0], timeout=TIMEOUT)
     child.kill(), child.join(TIMEOUT)
+
+
+def has_turn(q):
+    """Leaves two items in a queue of four if another producer has the turn, or else three as before."""
+    with ThreadPoolExecutor(1) as other:
+        other.submit(q.get).result()
+        return outcome(q.put_many, [0, 0], False) is queue.Full or (other.submit(q.get).result() and False)
+
+
+def test_a_consumer_can_put_an_item_back_while_a_producer_has_the_turn():
+    q = torchshare.Queue(4)
+    q.put_many(range(3))
+    child = start_waiting(lambda: q.put_many("abcd"))
+    eventually(lambda: has_turn(q))
+    for _ in range(3):
+        q.put_many([q.get(), q.get()], False)
+    assert [q.get(timeout=TIMEOUT) for _ in range(6)][2:] == list("abcd")
+    child.join(TIMEOUT)
 
 
 def test_it_needs_no_value_of_a_semaphore_and_no_lock_for_writers(monkeypatch, configure):

@@ -28,7 +28,13 @@ OTHER = """if True:
     sparse, large = torch.eye(2).to_sparse(), (numpy.ones(100_000), bytes(100_000))
     for queue in requests, abandoned:
         queue.put((torch.ones(3), torchshare.empty(2).fill_(2), model, sparse, large, torchshare.Queue()))
+    frozen = torchshare.freeze(numpy.arange(9))[::4], torchshare.freeze("a b".split())
+    requests.put((*frozen, torchshare.Rows(torch.eye(2).to_sparse(), [3, 4])))
     latest.publish(torch.ones(5000))
+    try:
+        latest.publish(torchshare.Latest(1))
+    except torchshare.TorchShareError as error:
+        assert "of another program" in str(error)
     os.kill(os.getpid(), 9)
 """
 
@@ -47,5 +53,7 @@ def test_it_outlives_that_program_and_is_freed_with_the_object(blocks):
     assert (fresh.sum(), model(empty).shape, sparse.sum(), array.sum()) == (3, (2,), 2, len(data))
     replies.put("nobody reads this")
     assert latest.get().sum() == 5000
-    del shared, fresh, empty, model, sparse, replies, abandoned, latest
+    view, words, rows = requests.get_nowait()
+    assert (view.tolist(), view.flags.writeable, list(words), rows[1][1]) == ([0, 4, 8], False, ["a", "b"], 4)
+    del view, words, rows, shared, fresh, empty, model, sparse, replies, abandoned, latest
     eventually(lambda: blocks() == 0)

@@ -128,6 +128,17 @@ class Heap {
   // Returns all idle memory to the kernel.
   void trim();
 
+  // While this exists, `top` shows what the process waits for.
+  class Waiting {
+   public:
+    Waiting(Heap& heap, Wait what, uint64_t queue = 0);
+    Waiting(const Waiting&) = delete;
+    ~Waiting();
+
+   private:
+    Member* member_;
+  };
+
  private:
   friend class queue::Queue;  // It changes its records under the heap's lock.
 
@@ -147,17 +158,6 @@ class Heap {
    private:
     Heap& heap_;
     std::unique_lock<std::mutex> process_;
-  };
-
-  // While this exists, `top` shows what the process waits for.
-  class Waiting {
-   public:
-    Waiting(Heap& heap, Wait what, uint64_t queue = 0);
-    Waiting(const Waiting&) = delete;
-    ~Waiting();
-
-   private:
-    Member* member_;
   };
 
   // A life, and the open file description that has its byte locked. The life ends with the description (LIVENESS).

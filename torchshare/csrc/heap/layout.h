@@ -35,7 +35,7 @@
 namespace torchshare::heap {
 
 // Raise this with any change to the layout in this file, or to the encoding of a ticket.
-constexpr uint8_t kVersion = 7;
+constexpr uint8_t kVersion = 8;
 constexpr uint64_t kMagic = 0x6572'6168'7368'6374;
 
 constexpr uint32_t kMaxMembers = 2048;
@@ -187,7 +187,7 @@ struct Segment {
 enum class State : uint8_t { Free, Process, Seat, Immortal };
 
 // What a member is asleep for. Only `top` reads it.
-enum class Wait : uint8_t { Nothing, Lock, Message, Room, Version };
+enum class Wait : uint8_t { Nothing, Lock, Message, Room, Version, Pipe };
 
 // Each member has a cache line of its own, because every message that it sends changes its `staged` list.
 struct alignas(64) Member {

@@ -14,6 +14,9 @@
 #include <algorithm>
 #include <cerrno>
 #include <cmath>
+#include <optional>
+
+#include "storages.h"
 
 namespace torchshare::python {
 namespace {
@@ -169,8 +172,13 @@ PyObject* write_message(PyObject*, PyObject* const* arguments, Py_ssize_t count)
 
 PyObject* read_message(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
   return entry([&] {
-    expect_arguments(count, 4);
+    expect_arguments(count, 5);
     PyObject *connection = arguments[0], *lock = arguments[1], *slots = arguments[2], *timeout = arguments[3];
+    std::optional<heap::Heap::Waiting> waiting;
+    if (arguments[4] != Py_None) {
+      const HoldObject* channel = as_hold(arguments[4]);
+      waiting.emplace(*channel->heap->heap, heap::Wait::Pipe, channel->hold.record.serial);
+    }
     const double seconds = timeout == Py_None ? INFINITY : PyFloat_AsDouble(timeout);
     if (seconds == -1 && PyErr_Occurred()) throw Raised();
     if (std::isnan(seconds)) Owned(PyErr_Format(PyExc_ValueError, "The time-out is not a number."));

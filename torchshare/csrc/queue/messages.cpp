@@ -61,6 +61,7 @@ bool Queue::add(Outgoing* messages, size_t count, Place place) {
     throw;
   }
   if (done && place == Place::Last) end_turn();
+  if (done && maxsize() != 0) slots_freed() -= std::min<size_t>(slots_freed(), count);
   done ? ring_bells() : drop_bodies(messages, count);
   return done;
 }
@@ -166,6 +167,7 @@ void Queue::read_or_release(Incoming& message, Read read) {
 bool Queue::try_get(Incoming& message) {
   bool taken;
   read_or_release(message, [&] { taken = size() != 0 && take_first(message); });
+  if (taken && maxsize() != 0) slots_freed() = std::min(slots_freed() + 1, maxsize());
   if (taken) ring_bells();
   return taken;
 }

@@ -26,7 +26,8 @@
 //          death can lose a wake-up, so every sleep ends after a short time.
 // TURN     Of the producers that have waited for long, the first has the queue's turn. Each slot that a get frees is
 //          then kept for it, until it has enough. So it fares as if it put its messages one by one, ahead of the others.
-//          It renews the turn after each sleep, and the turn of one that was killed or stopped lapses.
+//          Only the thread that has freed a slot may fill it again, since no more may be freed while that one waits.
+//          The producer renews the turn after each sleep, and the turn of one that was killed or stopped lapses.
 #pragma once
 
 #include <string>
@@ -131,6 +132,7 @@ class Queue {
   heap::Turn* current_turn() const;
   uint64_t this_thread() const;
   uint32_t slots_kept() const;
+  uint32_t& slots_freed() const;
   template <class Ready>
   void wait(heap::Wait what, heap::Bell& bell, uint32_t bits, Spinner& spinner, uint64_t milliseconds, Ready ready);
   void ring_bells();

@@ -97,7 +97,21 @@ uint64_t Queue::this_thread() const {
 uint32_t Queue::slots_kept() const {
   const heap::Turn* turn = current_turn();
   if (!turn || turn->owner == this_thread()) return 0;
-  return std::min<uint32_t>(std::max<int32_t>(record_.window.head - turn->from, 0), turn->wanted);
+  const uint32_t kept = std::min<uint32_t>(std::max<int32_t>(record_.window.head - turn->from, 0), turn->wanted);
+  return kept - std::min(kept, slots_freed());
+}
+
+// How many more messages the calling thread has taken from this queue than it has put in.
+uint32_t& Queue::slots_freed() const {
+  struct Count {
+    const void* queue;
+    uint64_t serial;
+    uint32_t slots;
+  };
+  thread_local Count counts[8];  // A count that is lost to another queue's only makes the thread wait like any other.
+  Count& count = counts[index_ % std::size(counts)];
+  if (count.queue != &record_ || count.serial != record_.serial) count = {&record_, record_.serial, 0};
+  return count.slots;
 }
 
 // Takes or renews the turn, unless a producer that has waited for longer has it.
