@@ -228,4 +228,4 @@ INCIDENTAL = {
 }
 
 # The standard library's own modules are built on these, in every version of Python that we support.
-FOUNDATIONS = {"_multiprocessing", "_posixshmem", "_semlock", "_is_mine"}
+FOUNDATIONS = {"_multiprocessing", "_posixshmem", "_signal", "_semlock", "_is_mine"}

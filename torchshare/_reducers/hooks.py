@@ -42,7 +42,8 @@ def reduce_table(table: OrderedDict[Any, Any]) -> Any:
     message = current()
     _, entry = (message.hook_tables or {}).get(id(table), (None, None))
     if entry is None:
-        return table.__reduce__()
+        # This is what `table.__reduce__()` gives, which would swallow a signal handler's exception.
+        return OrderedDict, (), vars(table) or None, None, iter(table.items())
     keys = list(table)
     entries = [(key, sent) for key in keys if (sent := entry(message, table, key)) is not None]
     last_id = max((key for key in keys if type(key) is int), default=-1)

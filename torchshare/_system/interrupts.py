@@ -12,6 +12,7 @@ import gc
 import inspect
 import itertools
 import signal
+from _signal import getsignal  # type: ignore[import-not-found]  # That of `signal` swallows any ValueError.
 from types import FrameType, TracebackType
 from typing import Any
 
@@ -71,7 +72,7 @@ def _is_handler(frame: FrameType) -> bool:
     if any(type(number) is int and given is frame.f_back for number, given in itertools.pairwise(arguments)):
         return True
     # The handler may have deleted or reassigned its arguments.
-    return any(_runs_in(frame, signal.getsignal(number)) for number in range(1, signal.NSIG))
+    return any(_runs_in(frame, getsignal(number)) for number in range(1, signal.NSIG))
 
 
 def _runs_in(frame: FrameType, handler: Any) -> bool:

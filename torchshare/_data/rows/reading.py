@@ -113,7 +113,7 @@ def _as_array(value: Any, label: str) -> ndarray:
 
 
 def _array_of_series(series: Any, label: str) -> Any:
-    if series.dtype == "category":
+    if series.dtype.name == "category":
         return series.cat.codes.to_numpy(numpy.int64)  # Torch's losses take no narrower classes.
     if series.dtype.kind not in "fcmM" and series.hasnans:
         raise _missing(label, series.isna().to_numpy().argmax())
