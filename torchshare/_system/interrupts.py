@@ -12,7 +12,7 @@ import gc
 import inspect
 import itertools
 import signal
-from _signal import getsignal  # type: ignore[import-not-found]  # That of `signal` swallows any ValueError.
+from _signal import getsignal  # That of `signal` swallows any ValueError.
 from types import FrameType, TracebackType
 from typing import Any
 
