@@ -24,8 +24,11 @@ class Hold:
     def address(self) -> int: ...
     @property
     def length(self) -> int: ...
-    def private_view(self) -> PrivateView:
-        """A new view of a block, whose writes no other view or process sees."""
+    def private_view(self, spares: list[object] | None, /) -> PrivateView:
+        """A new view of a block, whose writes no other view or process sees.
+
+        A view that was not written to leaves its mapping in `spares`, for a later block in the same place.
+        """
     def alone(self) -> bool:
         """Whether nothing but this process pins the record."""
     def name(self) -> bytes:

@@ -139,3 +139,12 @@ def test_a_mask_of_bytes_picks_the_same_rows_of_every_tensor():
     data = TensorDataset(torch.eye(4).to_sparse_csr(), torch.eye(4))
     sparse, dense = data[torch.tensor([1, 0, 1, 0], dtype=torch.uint8)]
     assert torch.equal(sparse.to_dense(), dense) and len(dense) == 2
+
+
+def test_a_loader_marks_its_batches_only_while_a_profiler_runs(monkeypatch):
+    loader = DataLoader(TensorDataset(torch.arange(4)), 2)
+    with torch.profiler.profile() as profile:
+        list(loader)
+    assert sum("DataLoader" in event.name for event in profile.events()) == 3
+    monkeypatch.setattr(torch.autograd.profiler, "record_function", None)
+    assert [batch.tolist() for (batch,) in loader] == [[0, 1], [2, 3]]

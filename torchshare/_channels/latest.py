@@ -38,6 +38,7 @@ class _InHeap:
     def __init__(self, hold: Hold) -> None:
         self.hold, self.route = hold, route_to(hold)
         self._queue = native.open_queue(hold, ForkingPickler, loading)
+        self._spares: list[object] = []
         self.version, self.wait = self._queue.version, self._queue.wait_for_version
 
     def publish(self, message: Message, parts: list[tuple[int, int, int]]) -> int:
@@ -57,7 +58,7 @@ class _InHeap:
         body = memoryview(data)
         ticket = bytes(body[-1 - body[-1] : -1])
         block = self.hold.heap.redeem(ticket) if ticket else None
-        return version, data, block and block.private_view(), holds
+        return version, data, block and block.private_view(self._spares), holds
 
 
 class Latest(Generic[_T]):
@@ -100,7 +101,8 @@ class Latest(Generic[_T]):
         Its tensors are on the CPU. What this process writes to them, no other process sees.
         """
         version, value = self._loaded
-        return value if version == self._newest() else self._load()
+        newest = self._newest  # Python calls this faster from a variable.
+        return value if version == newest() else self._load()
 
     def _load(self) -> _T:
         version, data, private, _holds = self._versions.read()

@@ -75,9 +75,9 @@ def _encoded_early(queue: Any, obj: Any) -> Message | None:
     route = queue.__dict__.get(_ROUTE) or _route_if_standard(queue)
     if not route or len(queue._buffer) >= _MOST_ENCODED_AHEAD or replaced.pickling():
         return None
-    # A DataLoader's batch is still in the processor's cache now, and once it is copied the next batch can
+    # An array is still in the processor's cache now, and once it is copied the next one can
     # reuse its memory. But if the feeder is busy, the pipe may be full and copies would fill the heap.
-    copy_arrays = route.cargo == "batches" and (queue._thread is None or bool(queue._notempty._waiters))
+    copy_arrays = queue._thread is None or bool(queue._notempty._waiters)
     return sending.encode_plain(obj, route, copy_arrays)
 
 

@@ -45,6 +45,7 @@ _FAKE_TENSOR = Name("torch._subclasses", "FakeTensor")
 _HAS_TORCH_FUNCTION = Name("torch.overrides", "has_torch_function_unary")
 _REGISTERED_REDUCERS = Name("multiprocessing.reduction", "ForkingPickler._extra_reducers")
 _REDUCTIONS = "torch.multiprocessing.reductions"
+_LOADER = "torch.utils.data.dataloader"
 _CONNECTION = "multiprocessing.connection"
 _QUEUES = "multiprocessing.queues"
 
@@ -140,6 +141,12 @@ NEEDS: dict[str, list[Name | Field]] = {
     "pools": [*_fields("multiprocessing.pool", "Pool", "_ctx", "_inqueue", "_outqueue")],
     "executors": [
         *_fields("concurrent.futures.process", "ProcessPoolExecutor", "_call_queue", "_mp_context")
+    ],
+    "quick loaders": [
+        Name("torch.autograd.profiler", "_is_profiler_enabled"),
+        Name(_LOADER, "_DatasetKind.Map"),
+        Name(_LOADER, "_BaseDataLoaderIter._next_data", 1),
+        *_fields(_LOADER, "_BaseDataLoaderIter", "_dataset_kind", "_sampler_iter", "_num_yielded"),
     ],
     "loader errors": [Name("torch._utils", "ExceptionWrapper")],
     "collate": [*_COO_PARTS],

@@ -33,7 +33,7 @@ _alive: WeakValues["PrivatePages"] = WeakValues()
 class PrivatePages:
     def __init__(self, storage: UntypedStorage) -> None:
         block = storages.block_of(storage)
-        buffer: Any = _map_torchs(storage) if block is None else block.private_view()
+        buffer: Any = _map_torchs(storage) if block is None else block.private_view(None)
         self._storage = storage
         self._bytes = numpy.frombuffer(buffer, numpy.uint8, storage.nbytes())
         self.address: int = self._bytes.__array_interface__["data"][0]

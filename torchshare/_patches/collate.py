@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import profiler
 from torch.utils.data import Subset, TensorDataset, default_collate, get_worker_info
 
 from .._compat.layouts import SPARSE
@@ -21,6 +22,11 @@ from .installation import Action, Feature, Patch, Undo
 Method = Callable[..., Any]
 
 _COLLATE = "torch.utils.data._utils.collate"
+_NAMES_IN_NEXT = {
+    *("torch", "autograd", "profiler", "record_function", "_profile_name", "_sampler_iter", "_reset"),
+    *("_next_data", "_num_yielded", "_dataset_kind", "_DatasetKind", "Iterable", "_dataset", "_num_workers"),
+    *("_IterableDataset_len_called", "warnings", "warn"),
+}
 
 # The methods and functions in whose place the gather may work: torch's own, and our replacements for them.
 # Whatever the program has put there instead is still called.
@@ -128,6 +134,22 @@ def _gather_of(table: Any) -> Method | None:
     return _datasets().collated if usual and not changed else None
 
 
+def next_batch(stock: Method) -> Method:
+    """Torch marks each batch for the profiler even if none runs, which takes as long as a gather."""
+
+    by_rows = torch.utils.data.dataloader._DatasetKind.Map
+
+    def __next__(self: Any) -> Any:
+        if profiler._is_profiler_enabled or self._dataset_kind != by_rows or self._sampler_iter is None:
+            return stock(self)
+        batch = self._next_data()
+        self._num_yielded += 1
+        return batch
+
+    # With any other name in its code, it may do more than this.
+    return __next__ if _is_torchs(stock) and _NAMES_IN_NEXT.issuperset(stock.__code__.co_names) else stock
+
+
 def take_rows(stock: Method) -> Method:
     def __getitem__(self: TensorDataset, index: Any) -> Any:
         if type(index) is int or all(
@@ -158,5 +180,8 @@ FEATURES = [
             Patch("torch.utils.data._utils.fetch", "_MapDatasetFetcher.fetch", fetch_rows),
             Patch("torch.utils.data", "TensorDataset.__getitem__", take_rows),
         ],
+    ),
+    Feature(
+        "quick loaders", [Patch("torch.utils.data.dataloader", "_BaseDataLoaderIter.__next__", next_batch)]
     ),
 ]

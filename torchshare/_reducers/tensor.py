@@ -164,10 +164,10 @@ def make_tensor(
 ) -> Tensor:
     # A tensor that is made in inference mode can never be trained. So leave that mode for a tensor that
     # requires a gradient.
-    with (
-        torch.inference_mode(torch.is_inference_mode_enabled() and not requires_grad),
-        DisableTorchFunctionSubclass(),
-    ):
+    if requires_grad and torch.is_inference_mode_enabled():
+        with torch.inference_mode(False):
+            return make_tensor(make, arguments, cls, requires_grad, conj, neg, grad_dtype)
+    with DisableTorchFunctionSubclass():
         tensor = make(*arguments)
         if conj:
             torch._C._set_conj(tensor, True)

@@ -172,6 +172,21 @@ def test_readers_share_one_copy_which_is_freed_with_its_last_holder(blocks):
 
 
 @needs_heap
+@pytest.mark.parametrize("length", [1 << 19, (8 << 20) + 3])
+def test_a_version_in_the_place_of_an_old_one_shows_nothing_of_that(length):
+    """A reader reuses its mappings, but not one that it has written to."""
+    latest = torchshare.Latest(None)
+    for number in range(16):
+        latest.publish(expected := torch.arange(length, dtype=torch.int32) + number)
+        got = latest.get()
+        assert torch.equal(got, expected)
+        if number % 5 == 0:
+            got[(0, -1, length // 2)[number % 3]] = -1
+        if number % 7 == 0:
+            torchshare.trim()
+
+
+@needs_heap
 def test_versions_of_a_model_with_a_reference_cycle_do_not_pile_up():
     model = torch.nn.Linear(3000, 1000)
     model.cycle = [model]

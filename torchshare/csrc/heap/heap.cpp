@@ -1,6 +1,10 @@
 // Locking, blocks and holds.
 #include "heap.h"
 
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
+
 #include <algorithm>
 #include <cstring>
 
@@ -219,12 +223,35 @@ void Heap::fill(const Allocation& allocation, const void* source) const {
   if (header_.writer == record.serial) header_.last_write = 0;
 }
 
+namespace {
+
+// A block this large does not stay in the cache. Stores that bypass it need not read each line first.
+constexpr uint64_t kSmallestStreamed = 32 << 20;
+
+void copy_past_cache(char* target, const void* source, uint64_t length) {
+  uint64_t done = 0;
+#ifdef __SSE2__
+  if (uintptr_t(target) % sizeof(__m128i) == 0) {
+    auto* to = reinterpret_cast<__m128i*>(target);
+    const auto* from = static_cast<const __m128i*>(source);
+#pragma GCC unroll 4
+    for (uint64_t at = 0; at < length / sizeof *to; ++at) _mm_stream_si128(to + at, _mm_loadu_si128(from + at));
+    _mm_sfence();
+    done = round_down(length, sizeof *to);
+  }
+#endif
+  std::memcpy(target + done, static_cast<const char*>(source) + done, length - done);
+}
+
+}  // namespace
+
 void Heap::gather(const Allocation& allocation, const std::vector<Part>& parts) const {
   const auto& [block, file_offset, warm, mapped] = allocation;
   fill({{block.record, block.address, warm}, file_offset, warm, mapped}, nullptr);
   for (const auto& [offset, source, length] : parts) {
     const Hold part{block.record, block.address + offset, length};
-    fill({part, file_offset + offset, std::min(less(warm, offset), length), true}, source);
+    if (block.length >= kSmallestStreamed && offset + length <= warm) copy_past_cache(part.address, source, length);
+    else fill({part, file_offset + offset, std::min(less(warm, offset), length), true}, source);
   }
 }
 
@@ -240,14 +267,14 @@ void Heap::clear(const Allocation& allocation) const {
   if (punched) std::memset(address + (to - start), 0, start + length - to);
 }
 
-Mapping Heap::map_private(const Hold& block) {
-  uint64_t offset;
-  {
-    Lock lock(*this);
-    offset = space_.file_offset(block.record.index);
-  }
+uint64_t Heap::file_offset(const Hold& block) {
+  Lock lock(*this);
+  return space_.file_offset(block.record.index);
+}
+
+Mapping Heap::map_private(uint64_t offset, uint64_t length) const {
   const uint64_t lead = offset % page_size();
-  return file_.map_private(offset - lead, lead + block.length);
+  return file_.map_private(offset - lead, lead + length);
 }
 
 // Write calls on one file wait for each other, and page faults do not. So only one block at a time is filled by write

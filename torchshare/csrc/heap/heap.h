@@ -71,9 +71,10 @@ class Heap {
   void gather(const Allocation& allocation, const std::vector<Part>& parts) const;
   // Like fill(), with zeros.
   void clear(const Allocation& allocation) const;
-  // Maps a block that this process holds copy-on-write. The mapping starts at the edge of the block's first page, and
-  // is empty if it cannot be made.
-  Mapping map_private(const Hold& block);
+  uint64_t file_offset(const Hold& block);
+  // Maps bytes of the file copy-on-write. The mapping starts at the edge of their first page, and is empty if it
+  // cannot be made.
+  Mapping map_private(uint64_t offset, uint64_t length) const;
   void release(Index index) noexcept;
   // Whether nothing but this process pins the record.
   bool alone(Index index, bool after_sweep = true);

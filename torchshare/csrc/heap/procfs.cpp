@@ -197,4 +197,21 @@ std::set<uint64_t> open_for_reading(std::set<uint64_t> inodes) {
   return inodes;
 }
 
+bool is_unwritten(const char* address, uint64_t length) {
+  constexpr uint64_t kPresent = 1ull << 63, kSwapped = 1ull << 62, kOfFile = 1ull << 61;
+  const Descriptor map(open("/proc/self/pagemap", O_RDONLY | O_CLOEXEC));
+  const uint64_t end = (uintptr_t(address) + length + page_size() - 1) / page_size();
+  uint64_t entries[2048];
+  bool is_told = false;  // A kernel that only imitates the file shows no page at all.
+  for (uint64_t page = uintptr_t(address) / page_size(); page < end; page += std::size(entries)) {
+    const uint64_t count = std::min<uint64_t>(end - page, std::size(entries)), bytes = count * sizeof *entries;
+    if (uint64_t(pread(map.get(), entries, bytes, page * sizeof *entries)) != bytes) return false;
+    for (const uint64_t* entry = entries; entry != entries + count; ++entry) {
+      if ((*entry & kSwapped) || (*entry & (kPresent | kOfFile)) == kPresent) return false;
+      is_told |= *entry & kPresent;
+    }
+  }
+  return is_told;
+}
+
 }  // namespace torchshare::heap

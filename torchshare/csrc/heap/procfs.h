@@ -25,6 +25,9 @@ uint64_t pid_namespace();
 // Whether the process with this pid, in the caller's namespace, has ended with all of its threads. False in doubt.
 bool has_ended(int32_t pid);
 
+// Whether a copy-on-write mapping of a file has no page of its own, so that it still shows the file. False in doubt.
+bool is_unwritten(const char* address, uint64_t length);
+
 // Takes the inodes of pipes and sockets, and returns those that any process in /proc has open for reading. Returns
 // all of them if this process lacks the descriptors or the memory to find out.
 std::set<uint64_t> open_for_reading(std::set<uint64_t> inodes);

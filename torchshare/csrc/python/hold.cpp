@@ -3,6 +3,8 @@
 // Python.h comes first.
 #include <structmember.h>
 
+#include "../heap/procfs.h"
+
 namespace torchshare::python {
 namespace {
 
@@ -18,13 +20,55 @@ struct PrivateViewObject {
   char* address;
   unsigned long long length;
   heap::Mapping mapping;  // empty for a copy
+  uint64_t offset;        // in the heap's file
+  PyObject* spares;       // a list, or null
 };
+
+// A mapping that no view uses any more. The versions of a Latest take turns in the same few places of the heap, and
+// to map all the pages of one again would take longer than the rest of loading it.
+struct Spare {
+  uint64_t offset, length;
+  heap::Mapping mapping;
+};
+
+constexpr uint64_t kSmallestSpare = 1 << 20;
+constexpr Py_ssize_t kMostSpares = 3;
+
+Spare* spare_in(PyObject* capsule) { return static_cast<Spare*>(PyCapsule_GetPointer(capsule, nullptr)); }
+
+void keep_as_spare(PrivateViewObject* view) {
+  if (view->length < kSmallestSpare || !heap::is_unwritten(view->address, view->length)) return;
+  PyObject *type, *value, *traceback;
+  PyErr_Fetch(&type, &value, &traceback);
+  auto* spare = new (std::nothrow) Spare{view->offset, view->length, std::move(view->mapping)};
+  if (PyObject* capsule = PyCapsule_New(spare, nullptr, [](PyObject* own) { delete spare_in(own); })) {
+    if (PyList_Size(view->spares) == kMostSpares) PySequence_DelItem(view->spares, 0);
+    PyList_Append(view->spares, capsule);
+    Py_DECREF(capsule);
+  } else {
+    delete spare;
+  }
+  PyErr_Restore(type, value, traceback);
+}
+
+heap::Mapping take_spare(PrivateViewObject* view) {
+  for (Py_ssize_t at = 0; view->spares && at < PyList_Size(view->spares); ++at) {
+    Spare* spare = spare_in(PyList_GetItem(view->spares, at));
+    if (spare->offset != view->offset || spare->length != view->length) continue;
+    heap::Mapping mapping = std::move(spare->mapping);
+    check(PySequence_DelItem(view->spares, at));
+    return mapping;
+  }
+  return {};
+}
 
 PyTypeObject *hold_type, *private_view_type;
 uint64_t mapped_views = 0;
 
 void private_view_dealloc(PrivateViewObject* self) {
   self->mapping ? void(mapped_views -= 1) : std::free(self->address);
+  if (self->mapping && self->spares) keep_as_spare(self);
+  Py_XDECREF(self->spares);
   self->mapping.~Mapping();
   Py_DECREF(self->block);
   destroy(object(self));
@@ -34,7 +78,7 @@ int private_view_buffer(PrivateViewObject* self, Py_buffer* view, int flags) {
   return PyBuffer_FillInfo(view, object(self), self->address, self->length, 0, flags);
 }
 
-PyObject* hold_private_view(HoldObject* self, PyObject*) {
+PyObject* hold_private_view(HoldObject* self, PyObject* spares) {
   return entry([&] {
     const heap::Hold& block = self->hold;
     if (!block.address) Owned(PyErr_Format(PyExc_TypeError, "only a block has a view"));
@@ -44,7 +88,10 @@ PyObject* hold_private_view(HoldObject* self, PyObject*) {
     view->block = Py_NewRef(object(self));
     view->length = block.length;
     if (block.length >= (mapped_views < kMostMappedViews ? kSmallestMappedView : kSmallestAlwaysMapped)) {
-      view->mapping = self->heap->heap->map_private(block);
+      view->offset = self->heap->heap->file_offset(block);
+      view->spares = PyList_CheckExact(spares) ? Py_NewRef(spares) : nullptr;
+      view->mapping = take_spare(view);
+      if (!view->mapping) view->mapping = self->heap->heap->map_private(view->offset, block.length);
     }
     if (view->mapping) {
       mapped_views += 1;
@@ -102,7 +149,7 @@ PyObject* hold_alone(HoldObject* self, PyObject*) {
 PyMethodDef hold_methods[] = {
     method("name", hold_name, METH_NOARGS),
     method("keep_unread", hold_keep_unread, METH_NOARGS),
-    method("private_view", hold_private_view, METH_NOARGS),
+    method("private_view", hold_private_view, METH_O),
     method("alone", hold_alone, METH_NOARGS),
     {},
 };

@@ -356,8 +356,10 @@ PyObject* queue_peek(QueueObject* self, PyObject*) {
   });
 }
 
-PyObject* queue_version(QueueObject* self, PyObject*) {
-  return entry([&] { return PyLong_FromUnsignedLongLong(place_of(*self->state).queue->version()); });
+// This is all that an unchanged `Latest.get` does. Python calls a METH_FASTCALL function soonest.
+PyObject* queue_version(QueueObject* self, PyObject* const*, Py_ssize_t) {
+  if (!self->state->hold) return PyErr_Format(PyExc_ValueError, "this torchshare.Latest is closed");
+  return PyLong_FromUnsignedLongLong(self->state->queue->version());
 }
 
 PyObject* queue_wait_for_version(QueueObject* self, PyObject* const* arguments, Py_ssize_t count) {
@@ -448,7 +450,7 @@ PyMethodDef queue_methods[] = {
     method("get_many", queue_get_many, METH_FASTCALL),
     method("publish", queue_publish, METH_O),
     method("peek", queue_peek, METH_NOARGS),
-    method("version", queue_version, METH_NOARGS),
+    method("version", queue_version, METH_FASTCALL),
     method("wait_for_version", queue_wait_for_version, METH_FASTCALL),
     method("move", queue_move, METH_O),
     method("size", queue_size, METH_NOARGS),
