@@ -14,7 +14,14 @@ IMMUTABLE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 
 torch.set_num_threads(1)
 # Doctor imports these, and each fork would do so again.
-for library in "concurrent.futures.process", "importlib.metadata", "joblib", "multiprocessing.pool", "tqdm":
+for library in (
+    "concurrent.futures.process",
+    "importlib.metadata",
+    "joblib",
+    "multiprocessing.managers",
+    "multiprocessing.pool",
+    "tqdm",
+):
     with contextlib.suppress(ImportError):
         importlib.import_module(library)
 

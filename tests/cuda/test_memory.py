@@ -119,6 +119,22 @@ def test_a_model_moves_to_one_allocation_with_its_ties():
 
 
 @with_cuda_tensors
+def test_attributes_and_an_optimizers_state_move_too():
+    model = torch.nn.Linear(2, 2).to("cuda:0")
+    model.mask, model.weight.tag, momentum = (torch.ones(2, device="cuda:0") for _ in range(3))
+    optimizer = torch.optim.SGD(model.parameters())
+    optimizer.state[model.weight]["momentum_buffer"] = momentum
+    torchshare.share(model), cuda.share([optimizer])
+    assert all(allocations.contains(each.data_ptr()) for each in (model.mask, model.weight.tag, momentum))
+
+
+@with_cuda_tensors
+def test_hogwild_refuses_to_fork_a_job_that_reaches_a_gpu():
+    with pytest.raises(ValueError, match=r"GPU that holds args\[0\]"):
+        torchshare.hogwild(print, torch.ones(1), args=(torch.ones(1, device="cuda:0"),), start_method="fork")
+
+
+@with_cuda_tensors
 def test_each_device_gets_its_own_allocation():
     with torch.inference_mode():
         frozen = ramp(2)

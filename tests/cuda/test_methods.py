@@ -118,3 +118,13 @@ def test_native_memory_is_copied_and_saved_like_any_other():
     for twin in torch.load(file), copy.deepcopy(tensor):
         assert twin.is_cuda and twin.add_(1).tolist() == [[1, 2], [3, 4]]
     assert tensor.tolist() == [[0, 1], [2, 3]]
+
+
+@pytest.mark.parametrize("make", [ordinary, allocated, moved])
+@with_cuda_tensors
+def test_byteswap_does_not_touch_the_memory_from_the_host(make):
+    storage = make().untyped_storage()
+    expected = storage.cpu()
+    for each in storage, expected:
+        each.byteswap(torch.int32)
+    assert storage.cpu().tolist() == expected.tolist() != make().untyped_storage().cpu().tolist()

@@ -39,6 +39,15 @@ factor = 2
 
 
 @check
+def a_result_does_not_follow_a_buffer_that_its_worker_reuses():
+    def fill(number):
+        return vars(sys.modules["builtins"]).setdefault("buffer", torch.zeros(2)).fill_(number)[1:]
+
+    results = run(*(delayed(fill)(number) for number in range(6)), batch_size=1)
+    assert [each.item() for each in results] == list(range(6)) or not ON_HEAP
+
+
+@check
 def a_lambda_shares_its_globals_and_sees_them_change():
     global factor
     for value in 2, 3:

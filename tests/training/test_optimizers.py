@@ -295,7 +295,7 @@ def test_state_for_parameters_that_a_worker_unfreezes_comes_back_or_is_refused()
         worker.model.requires_grad_(True)
         train(worker, range(1))
 
-    with pytest.raises(torchshare.WorkerError, match=r"Adam \(exp_avg, exp_avg_sq, step\).*Unfreeze"):
+    with pytest.raises(torchshare.WorkerError, match=r"Adam \(exp_avg, exp_avg_sq, step\).*unfreeze it"):
         run(thaw_and_train, model, optimizer=optim.Adam(model.parameters()))
     run(thaw_and_train, model, optimizer=(optimizer := optim.Adam(model.parameters())), workers=1)
     assert optimizer.state[model.table.weight]["step"] == 1

@@ -146,7 +146,12 @@ NEEDS: dict[str, list[Name | Field]] = {
         Name("torch.autograd.profiler", "_is_profiler_enabled"),
         Name(_LOADER, "_DatasetKind.Map"),
         Name(_LOADER, "_BaseDataLoaderIter._next_data", 1),
-        *_fields(_LOADER, "_BaseDataLoaderIter", "_dataset_kind", "_sampler_iter", "_num_yielded"),
+        *_fields(
+            _LOADER, "_BaseDataLoaderIter", "_dataset_kind", "_sampler_iter", "_num_yielded", "_dataset"
+        ),
+        *_fields(
+            _LOADER, "_BaseDataLoaderIter", "_profile_name", "_num_workers", "_IterableDataset_len_called"
+        ),
     ],
     "loader errors": [Name("torch._utils", "ExceptionWrapper")],
     "collate": [*_COO_PARTS],
@@ -183,6 +188,7 @@ NEEDS: dict[str, list[Name | Field]] = {
     ],
     "joblib backend": [
         Name("cloudpickle", "Pickler._dispatch_table"),
+        Name("torch._C", "_storage_Use_Count"),
         Name("joblib._parallel_backends", "AutoBatchingMixin"),
         Name("joblib._parallel_backends", "FallbackToBackend"),
         Name("joblib._parallel_backends", "ParallelBackendBase._prepare_worker_env", 2),
@@ -236,3 +242,10 @@ INCIDENTAL = {
 
 # The standard library's own modules are built on these, in every version of Python that we support.
 FOUNDATIONS = {"_multiprocessing", "_posixshmem", "_signal", "_semlock", "_is_mine"}
+
+# All the names in the code of a DataLoader iterator's `__next__`, as we know it.
+IN_LOADERS_NEXT = {
+    *("torch", "autograd", "profiler", "record_function", "_profile_name", "_sampler_iter", "_reset"),
+    *("_next_data", "_num_yielded", "_dataset_kind", "_DatasetKind", "Iterable", "_dataset", "_num_workers"),
+    *("_IterableDataset_len_called", "warnings", "warn"),
+}

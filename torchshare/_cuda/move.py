@@ -70,7 +70,9 @@ def _children(obj: object) -> Iterable[object]:
     if isinstance(obj, torch.Tensor):
         if hasattr(obj, "__tensor_flatten__"):  # a wrapper, with no memory of its own
             return [getattr(obj, name) for name in obj.__tensor_flatten__()[0]]
-        return ()
+        return vars(obj).values()
+    if isinstance(obj, torch.optim.Optimizer):
+        return obj.state, obj.param_groups
     if isinstance(obj, torch.nn.Module):
         return [*vars(obj).values(), *obj.parameters(False), *obj.buffers(False), *obj.children()]
     if isinstance(obj, Mapping):

@@ -26,6 +26,7 @@ from multiprocessing import reduction
 from typing import Any, NamedTuple
 
 import numpy
+import torch
 from joblib._parallel_backends import (
     AutoBatchingMixin,
     FallbackToBackend,
@@ -34,13 +35,17 @@ from joblib._parallel_backends import (
     SequentialBackend,
 )
 from joblib.externals.loky import process_executor
+from torch import Tensor, UntypedStorage
 
 from .. import _config
 from .._channels import routes, sending
-from .._heap import family
+from .._compat.layouts import buffers
+from .._compat.torch_names import DisableTorchFunctionSubclass
+from .._heap import family, storages
 from .._pickling import Reduced
 from .._pickling.message import Route, Rules
 from .._system import forks, interrupts
+from .._system.extension import native
 
 # Loky pickles a task's exception itself. The script's exception classes come back as the same classes only
 # if one copy of cloudpickle handles both directions, and joblib before 1.6 has its own copy.
@@ -95,15 +100,38 @@ def make_mapped(file: tuple[Any, ...], cls: Any, shape: Any, dtype: Any, offset:
     return array
 
 
-def _encode(route: Route, obj: object) -> bytes:
+class _ForResult(_ByCloudpickle):
+    """Notes the storages that are private until the result is sent."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.private: set[UntypedStorage] = set()
+
+    def override(self, obj: Any) -> Any:
+        if isinstance(obj, Tensor):
+            with DisableTorchFunctionSubclass(), interrupts.suppress(RuntimeError):  # It may have no storage.
+                found = (part.untyped_storage() for part in buffers(obj) if part.is_cpu)
+                self.private.update(storage for storage in found if not storage.is_shared())
+        return super().override(obj)
+
+
+def _encode(route: Route, obj: object, rules: Rules | None = None) -> bytes:
     """If the bytes are never loaded, their tensors are freed with the route's channel."""
-    message = sending.encode(obj, route, _ByCloudpickle())
+    message = sending.encode(obj, route, rules or _ByCloudpickle())
     message.commit()
     return message.data
 
 
 def _run(route: Route, task: bytes) -> bytes:
-    return _encode(route._replace(outlive_sender=True), pickle.loads(task)())
+    rules = _ForResult()
+    data = _encode(route._replace(outlive_sender=True), pickle.loads(task)(), rules)
+    # The result belongs to the caller. So what this worker still has of it, such as a buffer that the next
+    # task will fill, goes back to private memory.
+    while rules.private:
+        storage = rules.private.pop()
+        if storages.block_of(storage) is not None and torch._C._storage_Use_Count(storage._cdata) > 1:
+            native.leave_block(storage, storage.clone())
+    return data
 
 
 class _Invitation:

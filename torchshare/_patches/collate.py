@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.autograd import profiler
 from torch.utils.data import Subset, TensorDataset, default_collate, get_worker_info
 
+from .._compat import names
 from .._compat.layouts import SPARSE
 from .._heap import family
 from .._system import imports
@@ -22,11 +23,6 @@ from .installation import Action, Feature, Patch, Undo
 Method = Callable[..., Any]
 
 _COLLATE = "torch.utils.data._utils.collate"
-_NAMES_IN_NEXT = {
-    *("torch", "autograd", "profiler", "record_function", "_profile_name", "_sampler_iter", "_reset"),
-    *("_next_data", "_num_yielded", "_dataset_kind", "_DatasetKind", "Iterable", "_dataset", "_num_workers"),
-    *("_IterableDataset_len_called", "warnings", "warn"),
-}
 
 # The methods and functions in whose place the gather may work: torch's own, and our replacements for them.
 # Whatever the program has put there instead is still called.
@@ -147,7 +143,9 @@ def next_batch(stock: Method) -> Method:
         return batch
 
     # With any other name in its code, it may do more than this.
-    return __next__ if _is_torchs(stock) and _NAMES_IN_NEXT.issuperset(stock.__code__.co_names) else stock
+    return (
+        __next__ if _is_torchs(stock) and names.IN_LOADERS_NEXT.issuperset(stock.__code__.co_names) else stock
+    )
 
 
 def take_rows(stock: Method) -> Method:
@@ -174,12 +172,9 @@ FEATURES = [
         [Action("adding SciPy's matrices to default_collate_fn_map", _enter_scipy)],
         when="scipy.sparse",
     ),
+    Feature("rows of sparse tensors", [Patch("torch.utils.data", "TensorDataset.__getitem__", take_rows)]),
     Feature(
-        "gathering rows",
-        [
-            Patch("torch.utils.data._utils.fetch", "_MapDatasetFetcher.fetch", fetch_rows),
-            Patch("torch.utils.data", "TensorDataset.__getitem__", take_rows),
-        ],
+        "gathering rows", [Patch("torch.utils.data._utils.fetch", "_MapDatasetFetcher.fetch", fetch_rows)]
     ),
     Feature(
         "quick loaders", [Patch("torch.utils.data.dataloader", "_BaseDataLoaderIter.__next__", next_batch)]

@@ -34,7 +34,9 @@ class Patch(NamedTuple):
 
     module: str
     attribute: str
-    replace: Callable[[Any], Any]  # Takes the stock attribute, and returns the new one.
+    replace: Callable[
+        [Any], Any
+    ]  # Takes the stock attribute, and returns the new one, or the same to decline.
     adds: bool = False  # The stock attribute need not exist, and `replace` then gets None.
 
     def __str__(self) -> str:
@@ -47,6 +49,8 @@ class Patch(NamedTuple):
             raise _Mismatch(f"{self} is missing")
         stock = inspect.getattr_static(owner, name, None)
         new = self.replace(stock)
+        if new is stock:
+            raise _Mismatch(f"{self} has other code than expected")
         function, model = getattr(new, "__func__", new), getattr(stock, "__func__", stock)
         if inspect.isfunction(function) and not self.adds and not _can_stand_in(function, model):
             raise _Mismatch(f"{self} has another signature than expected")

@@ -49,10 +49,20 @@ def new_shared(stock: Any) -> Any:
 
 
 def new(stock: Method) -> Method:
-    """Torch's `new` uses the storage's allocator, and would crash on a heap storage, which has none."""
-    return lambda self: (
-        UntypedStorage(0, device="cpu") if storages.block_of(self) is not None else stock(self)
-    )
+    """Torch's `new` crashes on a storage without an allocator, such as one in the heap or a slice of that."""
+    return lambda self: stock(self) if self.resizable() else UntypedStorage(0, device=self.device)
+
+
+def byteswap(stock: Method) -> Method:
+    """Torch's reads the storage from the host, and so crashes on GPU memory."""
+
+    def _byteswap(self: UntypedStorage, size: int) -> None:
+        if not self.is_cuda:
+            return stock(self, size)
+        stock(on_cpu := self.cpu(), size)
+        self.copy_(on_cpu)
+
+    return _byteswap
 
 
 def resize(stock: Method) -> Method:
@@ -107,5 +117,6 @@ HEAP = Feature(
 
 FEATURES = [
     HEAP,
+    Feature("swapping bytes on a GPU", [Patch("torch", "UntypedStorage._byteswap", byteswap)]),
     Feature("batches in the heap", [Patch("torch", "UntypedStorage._new_shared", new_shared)], ["heap"]),
 ]

@@ -39,8 +39,8 @@ _BUFFER_IN_PLACE = (
     "self.mean = x."
 )
 _STATE_AHEAD = (
-    "Unfreeze parameters before hogwild(), or make an optimizer inside the training function, which is then "
-    "that worker's own."
+    "Make the optimizer inside the training function, which is then that worker's own. If the state is that "
+    "of a frozen parameter, unfreeze it before hogwild()."
 )
 _SHARE_BORROWED = (
     "Its memory belongs to an array or a file, and is too large for hogwild() to copy unasked. Call "

@@ -19,7 +19,7 @@ from .foreign_optimizers import parameters_of
 from .hosts import Hosts
 from .job import Job
 from .monitor import Monitor, Run
-from .reach import Reach
+from .reach import Reach, path_to
 from .schedule import ParentSchedule, ScheduleMemory
 from .settings import GlobalHooks, TorchSettings
 from .sharing import (
@@ -100,7 +100,7 @@ def hogwild(
     context.check_start_method(start_method)
     contents = _check_model(model, optimizer)
     on_gpu = any(tensor.is_cuda for tensor in contents.tensors.values())
-    _refuse_conflicts(on_gpu, start_method, group, sync_every, monitor, monitor_every)
+    _refuse_conflicts(group, sync_every, monitor, monitor_every)
     hosts = None if sync_every is None else Hosts(group, float(sync_every))
     workers, threads = context.divide_cpus(workers, threads, on_gpu)
     job = Job(
@@ -117,6 +117,9 @@ def hogwild(
     given += [each for each in reach.of_kind(Optimizer) if each not in given and can_share(each)]
     schedulers = _check_schedulers(scheduler, contents.optimizers)
     reach.add(*schedulers, job.hooks)
+    if start_method == "fork" and (found := [each for each in reach.of_kind(torch.Tensor) if each.is_cuda]):
+        path = path_to(found[0], job.roots)
+        raise ValueError(f"A forked worker cannot use the GPU that holds {path}: leave start_method=None.")
 
     states = share_contents(contents, whole=False)
     starter = context.context_for(start_method)
@@ -141,11 +144,7 @@ def hogwild(
     return [finished.result for finished in crew.finished]
 
 
-def _refuse_conflicts(
-    on_gpu: bool, start_method: str | None, group: Any, sync_every: Any, monitor: Any, monitor_every: Any
-) -> None:
-    if on_gpu and start_method == "fork":
-        raise ValueError("A forked worker cannot use the model's GPU: leave start_method=None.")
+def _refuse_conflicts(group: Any, sync_every: Any, monitor: Any, monitor_every: Any) -> None:
     if group is not None and sync_every is None:
         raise ValueError("group= has no effect without sync_every=, the seconds between averagings.")
     if monitor_every is not None and monitor is None:

@@ -164,7 +164,7 @@ def _move(tensors: list[Tensor], modules: list[nn.Module]) -> None:
         for module in modules:
             module.share_memory()  # reaches what a module shares beyond parameters and buffers
         # This comes last, since an RNN's share_memory() packs its weights into torch's allocator again.
-        move_where_possible(tensors)
+        move_where_possible([tensors, modules])
     finally:
         for tensor, gradient in gradients:
             was_shared = gradient.is_cpu and values_of(gradient).is_shared()

@@ -63,6 +63,11 @@ def test_a_version_is_a_whole_copy_with_its_ties(transport):
     assert (got_calls.item(), calls.item()) == (1, 0) and type(got[0].weight) is nn.Parameter
 
 
+def test_a_versions_storage_and_a_slice_of_it_can_make_a_new_one(transport):
+    storage = torchshare.Latest(torch.ones(8)).get().untyped_storage()
+    assert storage.new().nbytes() == storage[4:8].new().nbytes() == 0
+
+
 def check_zeros(latest):
     assert not any(part.any() for part in latest.get())
 
