@@ -32,7 +32,7 @@ def count_mappings():
 def test_a_write_to_a_private_view_stays_in_it(length):
     data, before = os.urandom(length), torchshare.stats().blocks
     block = family.home().snapshot(data)
-    first, second = block.private_view(), block.private_view()
+    first, second = block.private_view(None), block.private_view(None)
     written = torch.empty(0, dtype=torch.uint8).set_(storages.private_storage(first))
     assert bytes(first) == data and written.data_ptr() == first.address and first.address % 64 == 0
     written += 1
@@ -45,7 +45,7 @@ def test_a_write_to_a_private_view_stays_in_it(length):
 
 def test_views_leave_most_mappings_to_the_program():
     block, before = family.home().snapshot(b"x" * 4096), count_mappings()
-    views = [block.private_view() for _ in range(20_000)]
+    views = [block.private_view(None) for _ in range(20_000)]
     assert count_mappings() - before < 17_000 and bytes(views[-1]) == bytes(block)
 
 
