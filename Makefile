@@ -105,12 +105,12 @@ $(CUDA_ENV)/.ready: requirements/cuda.txt requirements/runner.txt
 .PRECIOUS: $(ENVS)/torch-%/.ready
 $(ENVS)/torch-%/.ready: requirements/runner.txt
 	[ -x $(@D)/bin/python ] || micromamba create --quiet --yes --prefix $(abspath $(@D)) --channel conda-forge \
-		'pytorch=$*.*=cpu*' $(PACKAGES_$*) numpy cloudpickle pip
+		'pytorch=$*.*=cpu*' $(PACKAGES_$*) numpy scipy cloudpickle pip
 	$(@D)/bin/python -m pip install --quiet -r requirements/runner.txt
 	touch $@
 
 # PyPI's newest torch, for `make test-torch-pypi`. It is a CUDA build of several GB.
 $(ENVS)/torch-pypi/.ready: requirements/runner.txt
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet torch numpy cloudpickle -r requirements/runner.txt
+	$(@D)/bin/python -m pip install --quiet torch numpy scipy cloudpickle -r requirements/runner.txt
 	touch $@

@@ -84,6 +84,7 @@ def test_another_librarys_reducer_is_used_in_either_order():
                 del ForkingPickler._extra_reducers[torch.UntypedStorage]
             import torchshare
 
+            torchshare.configure(transport="heap")
             assert torchshare.empty(3).is_shared() and torchshare.stats().transport == "heap"
             assert (ForkingPickler._extra_reducers.pop(torch.UntypedStorage, None) is None) == first
             torchshare.uninstall()
@@ -93,6 +94,7 @@ def test_another_librarys_reducer_is_used_in_either_order():
             reductions.reduce_storage = lambda memory: stock(memory)
             import torchshare
 
+            torchshare.configure(transport="heap")
             assert torchshare.stats().transport == "heap"
 
         kinds = {

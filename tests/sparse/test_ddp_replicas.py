@@ -1,6 +1,7 @@
 """DistributedDataParallel trains a model that its ranks share as one process would."""
 
 import copy
+import inspect
 from multiprocessing.reduction import ForkingPickler
 
 import pytest
@@ -104,6 +105,8 @@ def train_in_groups(rank, model, optimizer, groups, options):
     ids=["all", "without collectives", "a subgroup", "two subgroups"],
 )
 def test_each_rank_and_the_parent_get_what_one_process_would(on_ranks, groups, options, keeper):
+    if not options.keys() <= inspect.signature(DistributedDataParallel).parameters.keys():
+        pytest.skip("this torch lacks the option")
     model, optimizer = job()
     expected = trained_alone(*job())
     shared, states = zip(*on_ranks(train_in_groups, model, optimizer, groups, options), strict=True)

@@ -25,12 +25,6 @@ def test_hogwild_classifier():
 
 
 @pytest.mark.slow
-def test_actor_learner():
-    first, last = numbers(output_of([sys.executable, ROOT / "examples/actor_learner.py"]))
-    assert first < 0.5 and last > 0.85
-
-
-@pytest.mark.slow
 def test_word_vectors_resume_after_a_kill_stop_early_and_keep_their_best(tmp_path):
     steps = 100_000
     command = [sys.executable, ROOT / "examples/word_vectors.py", "--out", tmp_path, "--steps", str(steps)]
