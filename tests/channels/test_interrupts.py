@@ -28,7 +28,10 @@ def interrupted(action, point, handler):
     """Call `handler` at that point where torchshare may get a signal. Returns False if there are fewer."""
     points = itertools.count()
 
-    def watch(frame, event, _):
+    def watch(frame, event, function):
+        # On Python 3.14 no `with` statement survives an exception just after its `__enter__`.
+        if event == "c_return" and function.__name__ == "__enter__":
+            return
         # A generator that is being closed cannot raise.
         ours = (
             frame.f_code.co_filename.startswith(PACKAGE) and not frame.f_code.co_flags & inspect.CO_GENERATOR

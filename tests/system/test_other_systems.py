@@ -22,14 +22,16 @@ def macos():
 
     sys.platform = "darwin"
     multiprocessing.synchronize.Semaphore.get_value = multiprocessing.queues.Queue.qsize = get_value
-    del os.memfd_create, os.sched_getaffinity, os.sched_setaffinity
+    vars(os).pop("memfd_create", None)
+    del os.sched_getaffinity, os.sched_setaffinity
 
 
 def windows():
     sys.platform = "win32"
     sys.modules["joblib"] = None  # It would look for the real thing.
     sys.modules["fcntl"] = sys.modules["resource"] = None
-    del os.memfd_create, os.sched_getaffinity, os.sched_setaffinity, os.register_at_fork, os.geteuid
+    vars(os).pop("memfd_create", None)
+    del os.sched_getaffinity, os.sched_setaffinity, os.register_at_fork, os.geteuid
     del os.RTLD_NOLOAD, os.get_blocking, os.set_blocking, select.poll, reduction.DupFd
 
 

@@ -55,7 +55,9 @@ class Shuffled(IterableDataset):
 )
 def test_a_stream_that_shuffles_with_a_global_generator_is_divided_exactly(draw, loaders):
     def work(worker):
-        loader = DataLoader(worker.shard(Shuffled(draw)), None, num_workers=loaders)
+        context = "fork" if loaders else None  # Pickling would copy the generator of a bound method.
+        data = worker.shard(Shuffled(draw))
+        loader = DataLoader(data, None, num_workers=loaders, multiprocessing_context=context)
         return [[(item, float(draw())) for item in loader] for _ in range(2)]
 
     epochs = [first + second for first, second in zip(*run(work), strict=True)]
