@@ -3,7 +3,11 @@
 This is no run on those systems. Each scenario changes the standard library, and then imports torchshare.
 """
 
+import os
+from pathlib import Path
+
 import pytest
+import torch
 
 from tests.compat.scenarios import run_scenarios
 
@@ -79,4 +83,6 @@ in_fork(scenario, globals()[sys.argv[1]])
 
 @pytest.mark.parametrize("system", ["macos", "windows"])
 def test_everything_crosses_by_torchs_transport(system):
+    if not os.access(Path(torch.__file__).parent / "bin" / "torch_shm_manager", os.X_OK):
+        pytest.skip("this build of torch cannot use its file_system strategy")
     run_scenarios(SCRIPT, system)
