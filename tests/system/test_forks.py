@@ -97,3 +97,21 @@ def test_a_fork_waits_for_a_public_name_that_another_thread_is_importing():
         child.join()
     """
     assert run_script(code).stdout == "7\n"
+
+
+@needs_heap
+def test_starting_a_child_returns_what_the_c_library_has_kept():
+    code = """
+        import multiprocessing, psutil, torch, torchshare
+
+        def private():
+            memory = psutil.Process().memory_info()
+            return memory.rss - memory.shared
+
+        tensors = [torch.ones(1 << 14) for _ in range(1024)]
+        tensors, before = tensors[::64], private()  # Those that are left lie between the free ones.
+        child = multiprocessing.get_context("fork").Process(target=int)
+        child.start(), child.join()
+        print(before - private() > 32 << 20)
+    """
+    assert run_script(code).stdout == "True\n"

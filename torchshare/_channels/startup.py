@@ -14,7 +14,7 @@ from .. import _config
 from .._heap import family
 from .._pickling import Reduced
 from .._pickling.message import BARE, Route, thread
-from .._system import imports, interrupts
+from .._system import allocator, imports, interrupts
 from ..errors import TorchShareError
 from . import replaced, sending
 
@@ -76,7 +76,11 @@ def arrive(_: None, process: Any) -> Any:
 def launch(stock: Callable[..., None]) -> Callable[..., None]:
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         try:
+            if forks := getattr(self, "method", None) == "fork":
+                allocator.return_freed_memory()  # Parent and child would each copy a free page to reuse it.
             stock(self, *args, **kwargs)
+            if not forks:
+                allocator.return_freed_memory()  # The arguments' tensors have just moved to the heap.
         finally:
             vars(self).pop(_ROUTE, None)
             if _SEAT in vars(self):

@@ -26,7 +26,9 @@ if sys.platform == "linux":
 
 _SMALLEST = 48 << 10  # Below this the pipe is as fast.
 _PIPE_BYTES = 64 << 10
-_WINDOW = 4 << 20  # A pipe is full when its unread messages have this much in blocks.
+# A pipe is full when its unread messages have this much in blocks. A pool's own thread reads its results at
+# once, and a larger window would only let them pile up there.
+_WINDOW, _WINDOW_OF_RESULTS = 4 << 20, 1 << 20
 
 
 def reduce_array(array: numpy.ndarray) -> Any:
@@ -110,6 +112,7 @@ def padded(message: Message) -> bytes:
     """The message's bytes, with zeros after the pickle's end in proportion to what it has in blocks.
 
     A full pipe holds a sender back, which programs rely on to bound their memory. Tickets are too small to
-    fill one. With the padding a pipe is full when its unread messages hold `_WINDOW`, or one larger message.
+    fill one. With the padding a pipe is full when its unread messages hold a window, or one larger message.
     """
-    return message.data + bytes(min(message.copied, _WINDOW) * _PIPE_BYTES // _WINDOW)
+    window = _WINDOW_OF_RESULTS if message.route.cargo == "results" else _WINDOW
+    return message.data + bytes(min(message.copied, window) * _PIPE_BYTES // window)
