@@ -4,6 +4,7 @@ import functools
 import gc
 import inspect
 import os
+import queue
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -12,12 +13,14 @@ from torch import Tensor
 
 from .._heap import family
 from .._pickling.message import Rules
-from .._system import imports, interrupts, signals
+from .._system import allocator, imports, interrupts, signals
 from ..errors import TorchShareError
 from . import routes
 from .scan import BUDGET, actions, prepare, scan
 
 Method = Callable[..., Any]
+
+_IDLE_SECONDS = 0.01
 
 
 def _ready(pool: object, function: Any, arguments: object) -> Any:
@@ -75,12 +78,21 @@ def worker_loop(stock: Method) -> Method:
         # A full collection would write to every object that a fork has inherited, and so copy their pages.
         gc.freeze()
         _assign(batches, "batches")
+        indices.get = functools.partial(_get_or_rest, indices.get)
         call = inspect.signature(stock).bind(kind, dataset, indices, batches, *rest, **named)
         if "init_fn" in call.arguments and signals.handled():
             call.arguments["init_fn"] = functools.partial(_survive_signals, call.arguments["init_fn"])
         stock(*call.args, **call.kwargs)
 
     return _worker_loop
+
+
+def _get_or_rest(get: Method, *args: Any, **kwargs: Any) -> Any:
+    """A loader's worker that is ahead has time to return the memory of the samples that it has stacked."""
+    with interrupts.suppress(queue.Empty):
+        return get(timeout=_IDLE_SECONDS)
+    allocator.return_freed_memory_if_rested()
+    return get(*args, **kwargs)
 
 
 def _survive_signals(init: Method | None, worker: int) -> None:
@@ -113,6 +125,6 @@ def _rules_for(context: Any) -> type[Rules] | None:
     return by_value.ForChild if script.child_lacks_definitions() else None
 
 
-def _assign(queue: Any, cargo: str, **fields: Any) -> None:
-    if hasattr(queue, "_writer"):
-        routes.assign(queue._writer, cargo=cargo, **fields)
+def _assign(channel: Any, cargo: str, **fields: Any) -> None:
+    if hasattr(channel, "_writer"):
+        routes.assign(channel._writer, cargo=cargo, **fields)
