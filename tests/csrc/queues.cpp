@@ -243,8 +243,7 @@ TEST(queue_keeps_freed_slots_for_the_turn_and_no_others) {
   const auto renew = [&] { world.checker.header().turns[1].renewed = milliseconds_now(); };
   CHECK(world.checker.header().turns[1].wanted == 7 && queue.has_room(5));
   world.box.drain(), renew();
-  CHECK(queue.has_room(8));  // This thread has freed the slots itself.
-  std::thread([&] { CHECK(queue.has_room(5) && !queue.has_room(6)); }).join();
+  CHECK(queue.has_room(5) && !queue.has_room(6));
   wait_in_thread(9, 2000);
   CHECK(world.checker.header().turns[1].wanted == 9 && queue.has_room(8));
 }

@@ -122,8 +122,8 @@ class _Counts:
 
     def has_room(self, count: int) -> bool:
         numbers, kept = self.numbers, 0
-        if self._has_turn() and numbers[_OWNER] != _this_thread():
-            kept = max(0, min(numbers[_GETS] - numbers[_FROM], numbers[_WANTED]) - self.count_freed(0))
+        if self._has_turn() and numbers[_OWNER] != _this_thread() and count > self.count_freed(0):
+            kept = min(numbers[_GETS] - numbers[_FROM], numbers[_WANTED])
         return not self._maxsize or self.size() + count + kept <= self._maxsize
 
     def count_freed(self, change: int) -> int:

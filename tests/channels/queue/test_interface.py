@@ -328,8 +328,8 @@ def test_a_consumer_can_put_an_item_back_while_a_producer_has_the_turn():
     q.put_many(range(3))
     child = start_waiting(lambda: q.put_many("abcd"))
     eventually(lambda: has_turn(q))
-    for _ in range(3):
-        q.put_many([q.get(), q.get()], False)
+    for _ in range(10):
+        q.put_nowait(q.get())
     assert [q.get(timeout=TIMEOUT) for _ in range(6)][2:] == list("abcd")
     child.join(TIMEOUT)
 

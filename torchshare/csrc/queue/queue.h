@@ -70,7 +70,7 @@ class Queue {
   uint32_t maxsize() const { return record_.maxsize(); }
   uint32_t size() const;
   // Whether there is room for the calling thread, beside what is kept for another's turn.
-  bool has_room(size_t count) const { return maxsize() == 0 || size() + count + slots_kept() <= maxsize(); }
+  bool has_room(size_t count) const { return maxsize() == 0 || size() + count + slots_kept(count) <= maxsize(); }
 
   // Puts all of the messages or none. If the queue has no room for them it returns false. In that case, and if it
   // throws, their tickets stay staged.
@@ -131,7 +131,7 @@ class Queue {
 
   heap::Turn* current_turn() const;
   uint64_t this_thread() const;
-  uint32_t slots_kept() const;
+  uint32_t slots_kept(size_t count) const;
   uint32_t& slots_freed() const;
   template <class Ready>
   void wait(heap::Wait what, heap::Bell& bell, uint32_t bits, Spinner& spinner, uint64_t milliseconds, Ready ready);

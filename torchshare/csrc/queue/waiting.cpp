@@ -94,11 +94,10 @@ uint64_t Queue::this_thread() const {
   return heap_.life_ << 32 | number;
 }
 
-uint32_t Queue::slots_kept() const {
+uint32_t Queue::slots_kept(size_t count) const {
   const heap::Turn* turn = current_turn();
-  if (!turn || turn->owner == this_thread()) return 0;
-  const uint32_t kept = std::min<uint32_t>(std::max<int32_t>(record_.window.head - turn->from, 0), turn->wanted);
-  return kept - std::min(kept, slots_freed());
+  if (!turn || turn->owner == this_thread() || count <= slots_freed()) return 0;
+  return std::min<uint32_t>(std::max<int32_t>(record_.window.head - turn->from, 0), turn->wanted);
 }
 
 // How many more messages the calling thread has taken from this queue than it has put in.
