@@ -12,7 +12,7 @@ from typing import Any
 
 from .. import _config
 from .._heap import family
-from .._pickling import Reduced
+from .._pickling import Call
 from .._pickling.message import BARE, Route, thread
 from .._system import allocator, imports, interrupts
 from ..errors import TorchShareError
@@ -20,16 +20,6 @@ from . import replaced, sending
 
 _SEAT = "_torchshare_seat"
 _ROUTE = "_torchshare_route"
-
-
-class _Call:
-    """Arrives as the result of the call."""
-
-    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
-        self.reduced = function, arguments
-
-    def __reduce__(self) -> Reduced:
-        return self.reduced
 
 
 def dump(stock: Callable[..., None]) -> Callable[..., None]:
@@ -42,7 +32,7 @@ def dump(stock: Callable[..., None]) -> Callable[..., None]:
             return stock(obj, file, protocol, *args, **kwargs)
         if type(obj) is dict and "sys_path" in obj:
             return stock({**obj, "torchshare": _invitation(popen)}, file, protocol, *args, **kwargs)
-        data, route = _Call(arrive, _Call(family.join_parent), obj), getattr(popen, _ROUTE, BARE)
+        data, route = Call(arrive, Call(family.join_parent), obj), getattr(popen, _ROUTE, BARE)
         if args or kwargs or protocol is not None or replaced.method(stock) or replaced.pickling():
             return sending.in_the_programs_way(route, lambda: stock(data, file, protocol, *args, **kwargs))
         with imports.lock:
@@ -52,7 +42,7 @@ def dump(stock: Callable[..., None]) -> Callable[..., None]:
     return dump
 
 
-def _invitation(popen: Any) -> _Call:
+def _invitation(popen: Any) -> Call:
     # The child loads this before it has its sys.path, so it may name only the standard library. It is stored
     # on the child's process object until torchshare is imported, by the main module or by the arguments.
     heap = family.home()
@@ -65,7 +55,7 @@ def _invitation(popen: Any) -> _Call:
             seat = reduction.DupFd(descriptor)
             shelf = [reduction.DupFd(end) for end in heap.open_shelf()]
     setattr(popen, _ROUTE, Route(channel, kept=[]))
-    return _Call(setattr, _Call(current_process), family.START, (_config.variables(), seat, *shelf))
+    return Call(setattr, Call(current_process), family.START, (_config.variables(), seat, *shelf))
 
 
 def arrive(_: None, process: Any) -> Any:

@@ -13,3 +13,13 @@ Reducer = Callable[[Any], Any]
 
 # An instance of one of these classes holds no other object, and can be loaded in any process.
 ATOMS = frozenset({bool, int, float, complex, str, bytes, type(None)})
+
+
+class Call:
+    """Loads as the result of the call. Its pickle does not name torchshare."""
+
+    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
+        self._reduced = function, arguments
+
+    def __reduce__(self) -> Reduced:
+        return self._reduced

@@ -13,30 +13,20 @@ import numpy
 import torch
 from torch.utils.data import StackDataset
 
-from ..._pickling import Reduced
+from ..._pickling import Call, Reduced
 from .columns import LAYOUTS, Column, Sparse, Strings
 
 
-class _Call:
-    """Loads as the result of a call."""
-
-    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
-        self._reduced = function, arguments
-
-    def __reduce__(self) -> Reduced:
-        return self._reduced
-
-
 def reduce_rows(columns: list[Column], named: Callable[[list[Any]], Any]) -> Reduced:
-    installed = _Call(filter, importlib.util.find_spec, ["torchshare"])
-    package = _Call(next, _Call(map, importlib.import_module, installed), None)
+    installed = Call(filter, importlib.util.find_spec, ["torchshare"])
+    package = Call(next, Call(map, importlib.import_module, installed), None)
     gathers = [column.rows_of for column in columns if isinstance(column, Sparse)]
     state = {
         "datasets": named([*map(_saved, columns)]),
         "_length": columns[0].length,
         "layout": next((str(layout) for layout, gather in LAYOUTS.items() if gather in gathers), None),
     }
-    return object.__new__, (_Call(getattr, package, "Rows", StackDataset),), state
+    return object.__new__, (Call(getattr, package, "Rows", StackDataset),), state
 
 
 def arguments_of(state: dict[str, Any]) -> tuple[tuple[Any, ...], torch.layout | None]:
@@ -51,12 +41,12 @@ def _saved(column: Any) -> Any:
     if not isinstance(column, Sparse):
         return _tensor(column.array, column.dtype)
     *indices, values = column.matrix.owner
-    parts = [_Call(torch.tensor, numpy.asarray(each, numpy.result_type(*indices))) for each in indices]
+    parts = [Call(torch.tensor, numpy.asarray(each, numpy.result_type(*indices))) for each in indices]
     shape = column.length, column.matrix.width
-    return _Call(torch.sparse_csr_tensor, *parts, _tensor(values, column.dtype), shape)
+    return Call(torch.sparse_csr_tensor, *parts, _tensor(values, column.dtype), shape)
 
 
-def _tensor(array: numpy.ndarray, dtype: torch.dtype) -> _Call:
+def _tensor(array: numpy.ndarray, dtype: torch.dtype) -> Call:
     """This goes by an array, since torch cannot load its own pickle of some dtypes, such as uint16."""
     plain = numpy.ascontiguousarray(array, array.dtype.name)
-    return _Call(torch.Tensor.view, _Call(torch.tensor, plain), dtype)
+    return Call(torch.Tensor.view, Call(torch.tensor, plain), dtype)
