@@ -6,19 +6,18 @@ import random
 from multiprocessing.process import BaseProcess
 
 from .commons import Commons
-from .processes import Watchdog, join, shared_numbers, start
+from .group import Group
+from .processes import join, shared_numbers, start
 
 _PUBLISHERS = _READERS = 2
 
 
-class Audience:
-    """It has the methods of `Crowd`. A message is a new version that a reader has checked."""
+class Audience(Group):
+    """A message is a new version that a reader has checked."""
 
     def __init__(self, commons: Commons, rng: random.Random, namespaces: float) -> None:
-        self._commons, self._rng, self._namespaces = commons, rng, namespaces
-        self._counts, self._stopping = shared_numbers(_PUBLISHERS + _READERS), shared_numbers(1)
-        self._watchdog = Watchdog()
-        self.processes = [self._start(place) for place in range(_PUBLISHERS + _READERS)]
+        self._stopping = shared_numbers(1)
+        super().__init__(_PUBLISHERS + _READERS, commons, rng, namespaces)
 
     def _start(self, place: int) -> BaseProcess:
         name = "publisher" if place < _PUBLISHERS else "reader"
@@ -35,19 +34,6 @@ class Audience:
                 seen = self._commons.latest.wait(seen, timeout=0.1)
                 self._commons.read(rng)
                 self._counts[place] += 1
-
-    @property
-    def messages(self) -> int:
-        return sum(self._counts)
-
-    def check_running(self) -> None:
-        self._watchdog.check(self.processes, self.messages)
-
-    def replace_one(self) -> None:
-        place = self._rng.randrange(len(self.processes))
-        self.processes[place].kill()
-        join(self.processes[place], (-9,))
-        self.processes[place] = self._start(place)
 
     def end(self) -> None:
         self._stopping[0] = 1

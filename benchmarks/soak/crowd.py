@@ -13,7 +13,8 @@ import torchshare
 
 from . import samples
 from .commons import Commons
-from .processes import Failure, Watchdog, join, shared_numbers, start, wait_for_the_dead
+from .group import Group
+from .processes import Failure, join, shared_numbers, start, wait_for_the_dead
 from .samples import Sample
 
 MAXSIZE = 6
@@ -22,22 +23,20 @@ _LARGEST_BATCH = 3
 _MOST_MESSAGES = 1 << 30  # of one producer and its successors; the account takes memory only as it fills
 
 
-class Crowd:
+class Crowd(Group):
     """The queue, its processes, and an account of each message. A replacement takes its victim's place."""
 
     def __init__(self, commons: Commons, rng: random.Random, namespaces: float) -> None:
         self.queue = torchshare.Queue[tuple[int, bytes, Sample]](MAXSIZE)
-        self._commons, self._rng, self._namespaces = commons, rng, namespaces
         self._blocks_before = torchshare.stats().blocks
         self._serials = shared_numbers(_PRODUCERS)  # No serial is given twice, even if its put was cut short.
         self._sent = [mmap.mmap(-1, _MOST_MESSAGES) for _ in range(_PRODUCERS)]
         self._received = [mmap.mmap(-1, _MOST_MESSAGES) for _ in range(_PRODUCERS)]
-        # For each process: its messages so far, and how many a consumer may have taken but not yet recorded.
-        self._counts, self._in_hand = (shared_numbers(_PRODUCERS + _CONSUMERS) for _ in range(2))
+        # For each process: how many messages a consumer may have taken but not yet recorded.
+        self._in_hand = shared_numbers(_PRODUCERS + _CONSUMERS)
         self._stopping = shared_numbers(_PRODUCERS + _CONSUMERS)
         self._excused = 0
-        self._watchdog = Watchdog()
-        self.processes = [self._start(place) for place in range(_PRODUCERS + _CONSUMERS)]
+        super().__init__(_PRODUCERS + _CONSUMERS, commons, rng, namespaces)
 
     def _start(self, place: int) -> BaseProcess:
         name, job = ("producer", self._produce) if place < _PRODUCERS else ("consumer", self._consume)
@@ -77,20 +76,10 @@ class Crowd:
             self._in_hand[place] = len(items)
             yield from items
 
-    @property
-    def messages(self) -> int:
-        return sum(self._counts)
-
-    def check_running(self) -> None:
-        self._watchdog.check(self.processes, self.messages)
-
-    def replace_one(self) -> None:
-        place = self._rng.randrange(len(self.processes))
-        self.processes[place].kill()
-        join(self.processes[place], (-9,))
+    def _replace(self, place: int) -> None:
         self._excused += self._in_hand[place]
         self._in_hand[place] = 0
-        self.processes[place] = self._start(place)
+        super()._replace(place)
 
     def end(self) -> None:
         """Let the producers stop, and the consumers empty the queue. Then settle the account."""
